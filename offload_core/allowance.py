@@ -1,0 +1,108 @@
+"""How much of the device a model's weights may take right now."""
+
+import sys
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from .arbiter import LIMIT_VARIABLE, Arbiter, Tenant
+from .backends.base import DeviceMemory
+from .errors import BudgetTooSmallError
+from .sizes import AUTO, MIB, Size, SizeLike, format_size, parse_size
+
+# Windows pages VRAM out silently when it runs short, so it gets a wider berth.
+DEFAULT_KEEP_FREE = (600 if sys.platform == "win32" else 400) * MIB
+# Free memory wanders by this much, and following it would move weights for nothing.
+_NOISE = 64 * MIB
+_SMALLEST_RETREAT = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Budget:
+    vram: Size = AUTO
+    keep_free: Size = AUTO
+    ram: Size = AUTO
+
+    @classmethod
+    def parse(cls, vram: SizeLike = None, keep_free: SizeLike = None, ram: SizeLike = None) -> "Budget":
+        return cls(parse_size(vram, "vram"), parse_size(keep_free, "keep_free"), parse_size(ram, "ram"))
+
+    def cap(self, arbiter: Arbiter) -> int:
+        """The most that the settings allow, however much is free."""
+        vram = self.vram.resolve(arbiter.total_bytes)
+        return arbiter.limit() if vram is None else min(vram, arbiter.limit())
+
+
+class Allowance:
+    def __init__(self, arbiter: Arbiter) -> None:
+        self.budget = Budget()
+        self.auto_keep_free = DEFAULT_KEEP_FREE
+        self.is_measured = False
+        self._arbiter = arbiter
+        self._workload: Hashable = None
+        self._activation_bytes = 0
+        self._capacity = 0
+        self._ceiling: int | None = None
+
+    @property
+    def cap(self) -> int:
+        return self.budget.cap(self._arbiter)
+
+    @property
+    def keep_free(self) -> int:
+        keep_free = self.budget.keep_free.resolve(self._arbiter.total_bytes)
+        return self.auto_keep_free if keep_free is None else keep_free
+
+    def expect(self, workload: Hashable, activation_bytes: int) -> bool:
+        """Start a run. Returns whether its workload is new, so that the estimate stands until a step is measured."""
+        self._ceiling = None
+        if self.is_measured and workload == self._workload:
+            return False
+        self._workload, self._activation_bytes, self.is_measured = workload, activation_bytes, False
+        return True
+
+    def check(self, name: str, least_bytes: int) -> None:
+        if self._arbiter.limit() < least_bytes:
+            cause = f"the device, or {LIMIT_VARIABLE}, allows {format_size(self._arbiter.limit())}"
+        elif self.cap < least_bytes:
+            cause = f"its vram budget is {format_size(self.cap)}"
+        elif self.budget.keep_free != AUTO and (left := self._arbiter.capacity() - self.keep_free) < least_bytes:
+            cause = f"keep_free of {format_size(self.keep_free)} leaves it {format_size(max(0, left))}"
+        else:
+            return
+        raise BudgetTooSmallError(name, cause, least_bytes)
+
+    def pool(self, memory: DeviceMemory, scratch_bytes: int) -> int:
+        """What all models' weights may take while this one runs."""
+        capacity = memory.obtainable + self._arbiter.held_bytes()
+        if abs(capacity - self._capacity) > _NOISE:
+            if self._ceiling is not None and capacity > self._capacity:
+                self._ceiling += capacity - self._capacity
+            self._capacity = capacity
+        # Scratch comes from torch, so a measurement includes it; but it is the budget that pays for it.
+        activations = max(0, self._activation_bytes - scratch_bytes) if self.is_measured else self._activation_bytes
+        return self._arbiter.pool(self._capacity, self.keep_free + activations)
+
+    def allowed(self, tenant: Tenant, pool: int, least_bytes: int) -> int:
+        """The running model always gets its minimum."""
+        allowed = min(self.cap, self._arbiter.share(tenant, pool))
+        return max(least_bytes, allowed if self._ceiling is None else min(allowed, self._ceiling))
+
+    def cache_is_in_the_way(self, memory: DeviceMemory, growth_bytes: int) -> bool:
+        """Whether torch's cache would spoil the first measurement, or holds memory that others are owed."""
+        short = memory.free - growth_bytes < self.keep_free - 2 * _NOISE
+        return memory.obtainable > memory.free and (short or not self.is_measured)
+
+    def measure(self, before: DeviceMemory, after: DeviceMemory) -> None:
+        """torch keeps what a step took in its cache, so the cache's size is the step's peak."""
+        taken = after.torch_reserved - before.torch_in_use
+        if not self.is_measured:
+            self._activation_bytes, self.is_measured, self._ceiling = taken, True, None
+        elif after.torch_reserved > before.torch_reserved:
+            self._activation_bytes = max(self._activation_bytes, taken)
+
+    def stay_under(self, nbytes: int) -> None:
+        """Hold no more than this until the run ends or memory comes free."""
+        self._ceiling = nbytes
+
+    def retreat(self, held_bytes: int, least_bytes: int) -> None:
+        self.stay_under(held_bytes - max(_SMALLEST_RETREAT, (held_bytes - least_bytes) // 3))

@@ -1,0 +1,120 @@
+"""The device interface, with the defaults that suit any torch device: plain buffers and blocking copies."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import psutil
+import torch
+
+from .address_space import ALIGNMENT, AddressSpace, PlainSpace
+
+
+class Event(Protocol):
+    """A point in a stream. The backend records each event as it makes it, so none can be awaited too early."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+    def elapsed_time(self, end_event: Any, /) -> float:
+        """Milliseconds until a later event. Both must be timed and complete."""
+
+
+class PastEvent:
+    """An event in a stream that runs on the calling thread, and so is always complete."""
+
+    def __init__(self) -> None:
+        self.time = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        return
+
+    def elapsed_time(self, end_event: "PastEvent", /) -> float:
+        return (end_event.time - self.time) * 1000
+
+
+class Piece(NamedTuple):
+    """Host bytes, and where they go in a copy's target."""
+
+    offset: int
+    data: torch.Tensor
+
+
+class Transfer(NamedTuple):
+    """A copy in the copy stream. Only a timed one has `started`."""
+
+    started: Event | None
+    finished: Event
+
+
+class DeviceMemory(NamedTuple):
+    total: int
+    free: int
+    torch_in_use: int = 0
+    torch_reserved: int = 0
+
+    @property
+    def obtainable(self) -> int:
+        """What is free once torch's cache is emptied."""
+        return self.free + self.torch_reserved - self.torch_in_use
+
+
+class Backend:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def page_bytes(self, nbytes: int) -> int:
+        """The page size that suits a model of this size."""
+        return ALIGNMENT
+
+    def reserve(self, nbytes: int, page_bytes: int) -> AddressSpace:
+        return PlainSpace(self.device)
+
+    def memory(self) -> DeviceMemory:
+        if self.device.type == "xpu":
+            free, total = torch.xpu.mem_get_info(self.device)
+            return DeviceMemory(total, free)
+        ram = psutil.virtual_memory()
+        return DeviceMemory(ram.total, ram.available)
+
+    def empty_cache(self) -> None:
+        """Return torch's unused memory to the driver."""
+
+    def register(self, address: int, nbytes: int, read_only: bool) -> bool:
+        """Lock host pages for asynchronous copies. False means that the driver refused."""
+        return True
+
+    def unregister(self, address: int) -> None:
+        """Unlock what `register` locked, once no copy reads it."""
+
+    def mark(self, timed: bool = False) -> Event:
+        """Record an event in the compute stream."""
+        return PastEvent()
+
+    def copy(self, target: torch.Tensor, pieces: Sequence[Piece], after: Sequence[Event], timed: bool) -> Transfer:
+        """Enqueue a host-to-device copy that starts after the given compute events."""
+        started = PastEvent() if timed else None
+        copy_pieces(target, pieces)
+        return Transfer(started, PastEvent())
+
+    def wait(self, event: Event) -> None:
+        """Make the compute stream wait for an event of the copy stream."""
+        event.synchronize()
+
+    def synchronize(self) -> None:
+        """Block until nothing enqueued can still touch device memory."""
+
+    def push_range(self, label: str) -> None:
+        """Open a range for the device's profiler."""
+
+    def pop_range(self) -> None:
+        """Close the range that this thread opened last."""
+
+
+def copy_pieces(target: torch.Tensor, pieces: Sequence[Piece], non_blocking: bool = False) -> None:
+    for offset, data in pieces:
+        target[offset : offset + data.numel()].copy_(data, non_blocking=non_blocking)

@@ -1,0 +1,139 @@
+"""An NVIDIA GPU through the driver: virtual memory, registered host pages and direct copies."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from ..sizes import MIB
+from .address_space import AddressSpace, page_size, paged_or_plain
+from .base import Piece
+from .torch_cuda import TorchCudaBackend, register_flags
+
+_LARGEST_PAGE = 32 * MIB
+
+
+class DriverError(OSError):
+    """A call into the CUDA driver failed."""
+
+
+def _checked(reply: tuple[Any, ...]) -> Any:
+    status = reply[0]
+    if status == driver.CUresult.CUDA_SUCCESS:
+        return reply[-1]
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise torch.OutOfMemoryError("The GPU is out of memory for weights.")
+    raise DriverError(f"CUDA driver error {status.name}")
+
+
+@contextlib.contextmanager
+def _current(context: Any) -> Iterator[None]:
+    """Workers and finalizers run on threads that have no CUDA context, or another device's."""
+    _checked(driver.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+class CudaReservation:
+    def __init__(self, backend: "CudaBackend", nbytes: int) -> None:
+        self._backend = backend
+        self._mapped: dict[int, int] = {}
+        with _current(backend.context):
+            status, address = driver.cuMemAddressReserve(nbytes, 0, 0, 0)
+        if status != driver.CUresult.CUDA_SUCCESS:
+            raise DriverError(status.name)
+        self._address = int(address)
+        weakref.finalize(self, _free, backend.context, self._address, nbytes, self._mapped).atexit = False
+
+    def map(self, offset: int, nbytes: int) -> None:
+        address = self._address + offset
+        with _current(self._backend.context):
+            pages = _checked(driver.cuMemCreate(nbytes, self._backend.page_properties, 0))
+            try:
+                _checked(driver.cuMemMap(address, nbytes, 0, pages, 0))
+            finally:
+                driver.cuMemRelease(pages)  # The mapping now keeps the pages, and unmapping frees them.
+            try:
+                _checked(driver.cuMemSetAccess(address, nbytes, [self._backend.page_access], 1))
+            except BaseException:
+                driver.cuMemUnmap(address, nbytes)
+                raise
+        self._mapped[address] = nbytes
+
+    def unmap(self, offset: int, nbytes: int) -> None:
+        with _current(self._backend.context):
+            _checked(driver.cuMemUnmap(self._address + offset, nbytes))
+        del self._mapped[self._address + offset]
+
+    def view(self, offset: int, nbytes: int) -> torch.Tensor:
+        interface = {"shape": (nbytes,), "typestr": "|u1", "data": (self._address + offset, False), "version": 2}
+        window = SimpleNamespace(__cuda_array_interface__=interface, reservation=self)
+        return torch.as_tensor(window, device=self._backend.device)
+
+
+def _free(context: Any, address: int, nbytes: int, mapped: dict[int, int]) -> None:
+    with _current(context):
+        if mapped:
+            driver.cuCtxSynchronize()
+        for page, page_bytes in mapped.items():
+            driver.cuMemUnmap(page, page_bytes)
+        driver.cuMemAddressFree(address, nbytes)
+
+
+class CudaBackend(TorchCudaBackend):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        _checked(driver.cuInit(0))
+        card = _checked(driver.cuDeviceGet(device.index))
+        supported = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+        self._has_virtual_memory = bool(_checked(driver.cuDeviceGetAttribute(supported, card)))
+        self._copy_stream_handle = driver.CUstream(self.copy_stream.cuda_stream)
+        self.context = _checked(driver.cuDevicePrimaryCtxRetain(card))
+        self.page_properties = driver.CUmemAllocationProp()
+        self.page_properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self.page_access = driver.CUmemAccessDesc()
+        self.page_access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in (self.page_properties.location, self.page_access.location):
+            location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = device.index
+
+    def page_bytes(self, nbytes: int) -> int:
+        if not self._has_virtual_memory:
+            return super().page_bytes(nbytes)
+        minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        granularity = _checked(driver.cuMemGetAllocationGranularity(self.page_properties, minimum))
+        return page_size(nbytes, granularity, _LARGEST_PAGE)
+
+    def reserve(self, nbytes: int, page_bytes: int) -> AddressSpace:
+        plain = super().reserve(nbytes, page_bytes)
+        if not self._has_virtual_memory:
+            return plain
+        return paged_or_plain(lambda rounded: CudaReservation(self, rounded), nbytes, page_bytes, plain)
+
+    def register(self, address: int, nbytes: int, read_only: bool) -> bool:
+        # Unlike the runtime's call, a refusal here leaves no error behind for torch to trip on.
+        with _current(self.context):
+            (status,) = driver.cuMemHostRegister(address, nbytes, register_flags(read_only))
+        return bool(status == driver.CUresult.CUDA_SUCCESS)
+
+    def unregister(self, address: int) -> None:
+        with _current(self.context):
+            driver.cuStreamSynchronize(self._copy_stream_handle)
+            driver.cuMemHostUnregister(address)
+
+    def push_range(self, label: str) -> None:
+        torch.cuda.nvtx.range_push(label)
+
+    def pop_range(self) -> None:
+        torch.cuda.nvtx.range_pop()
+
+    def _enqueue_copy(self, target: torch.Tensor, pieces: Sequence[Piece]) -> None:
+        base = target.data_ptr()
+        for offset, data in pieces:
+            _checked(driver.cuMemcpyHtoDAsync(base + offset, data.data_ptr(), data.numel(), self._copy_stream_handle))

@@ -1,0 +1,84 @@
+"""A CUDA or ROCm device through torch alone: streams, events and plain buffers."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+
+from .address_space import AddressSpace, PlainSpace
+from .base import Backend, DeviceMemory, Event, Piece, Transfer, copy_pieces
+
+REGISTER_PORTABLE, REGISTER_READ_ONLY = 0x01, 0x08
+
+
+class TorchCudaBackend(Backend):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.copy_stream = torch.cuda.Stream(device)
+        self._compute_streams: dict[int, torch.cuda.Stream] = {}
+
+    def reserve(self, nbytes: int, page_bytes: int) -> AddressSpace:
+        # torch may hand out a block that enqueued kernels still use, so copies into it must wait for them.
+        return PlainSpace(self.device, on_allocated=lambda: self.copy_stream.wait_stream(self._compute_stream()))
+
+    def memory(self) -> DeviceMemory:
+        free, total = torch.cuda.mem_get_info(self.device)
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)
+        in_use, reserved = (stats[kind]["all"]["current"] for kind in ("allocated_bytes", "reserved_bytes"))
+        return DeviceMemory(total, free, in_use, reserved)
+
+    def empty_cache(self) -> None:
+        with torch.cuda.device(self.device):
+            torch.cuda.empty_cache()
+
+    def register(self, address: int, nbytes: int, read_only: bool) -> bool:
+        with torch.cuda.device(self.device):
+            if int(torch.cuda.cudart().cudaHostRegister(address, nbytes, register_flags(read_only))) == 0:
+                return True
+            # The runtime keeps the error for the next launch to report. Let that launch be this one.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=self.device)
+            return False
+
+    def unregister(self, address: int) -> None:
+        with torch.cuda.device(self.device):
+            self.copy_stream.synchronize()
+            torch.cuda.cudart().cudaHostUnregister(address)
+
+    def mark(self, timed: bool = False) -> Event:
+        return _record(self._compute_stream(), timed)
+
+    def copy(self, target: torch.Tensor, pieces: Sequence[Piece], after: Sequence[Event], timed: bool) -> Transfer:
+        for event in after:
+            cast(torch.cuda.Event, event).wait(self.copy_stream)
+        started = _record(self.copy_stream, timed) if timed else None
+        self._enqueue_copy(target, pieces)
+        return Transfer(started, _record(self.copy_stream, timed))
+
+    def wait(self, event: Event) -> None:
+        cast(torch.cuda.Event, event).wait(self._compute_stream())
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def _enqueue_copy(self, target: torch.Tensor, pieces: Sequence[Piece]) -> None:
+        with torch.cuda.stream(self.copy_stream):
+            copy_pieces(target, pieces, non_blocking=True)
+
+    def _compute_stream(self) -> torch.cuda.Stream:
+        # torch.cuda.current_stream builds a new object at each call, which shows when every layer pays for it.
+        handle = torch._C._cuda_getCurrentRawStream(self.device.index)
+        if handle not in self._compute_streams:
+            self._compute_streams[handle] = torch.cuda.current_stream(self.device)
+        return self._compute_streams[handle]
+
+
+def register_flags(read_only: bool) -> int:
+    return REGISTER_PORTABLE | (REGISTER_READ_ONLY if read_only else 0)
+
+
+def _record(stream: torch.cuda.Stream, timed: bool) -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=timed)
+    event.record(stream)
+    return event

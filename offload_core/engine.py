@@ -1,0 +1,183 @@
+"""Runs one module's steps: prepares its memory before each, serves its weights, and learns from it after."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+import torch
+
+from .allowance import Allowance, Budget
+from .arbiter import Priority, arbiter_for
+from .host_memory import HostMemory
+from .layout import Layout
+from .parameters import Parameters
+from .placeholder import new_copy_keeper, private_lease
+from .placement import Placement
+from .residents import Residents
+from .scope import UNWATCHED, Scope
+from .serving import Lease, WeightServer
+from .streamer import Streamer
+from .trace import StepTrace
+from .tracer import Tracer
+from .weight import AS_STORED, Recipe, Weight
+from .workspace import Workspace
+
+
+class Engine:
+    """Every method but `step` and `lending` expects the caller to hold `arbiter.lock`."""
+
+    def __init__(self, root: torch.nn.Module, device: torch.device, name: str) -> None:
+        self.name = name
+        self.scope = UNWATCHED
+        self.step_thread: int | None = None
+        self.copies_in_use = new_copy_keeper()
+        self.arbiter = arbiter_for(device)
+        self.backend = self.arbiter.backend
+        self.host = HostMemory(self.backend)
+        self.streamer = Streamer(self.backend, self.host)
+        self.parameters = Parameters(root, device, weakref.ref(self))
+        self.workspace = Workspace(root, device, self.parameters, self.streamer)
+        self.residents = Residents(self.parameters.managed, device, self.workspace)
+        self.allowance = Allowance(self.arbiter)
+        self.placement = Placement(self.allowance, self.residents, self.workspace, self.streamer, self.host)
+        self.server = WeightServer(self.backend, self.residents, self.streamer, self.host)
+        self.tracer = Tracer(self.backend, self.residents.rank)
+
+    def set_budget(self, budget: Budget) -> None:
+        """A budget that is too small is refused, and the old one stays."""
+        previous, self.allowance.budget = self.allowance.budget, budget
+        try:
+            self.allowance.check(self.name, self.placement.least_bytes)
+        except ValueError:
+            self.allowance.budget = previous
+            raise
+        if budget != previous:
+            self.placement.invalidate()
+
+    def set_priority(self, priority: Priority) -> None:
+        self.residents.vbar.prioritize(priority.name)
+        self.placement.invalidate()
+
+    def set_recipes(self, recipes: Mapping[str, Recipe]) -> None:
+        """Give weights, by name, new recipes. A weight whose recipe is unchanged stays loaded."""
+        changed = [weight for weight in self.parameters.sites if recipes.get(weight.name, AS_STORED) != weight.recipe]
+        if not changed:
+            return
+        self.backend.synchronize()  # Stale residents are about to be overwritten from the copy stream.
+        self.streamer.drop_ring()
+        self.placement.invalidate()
+        self.tracer.forget_times()
+        known_layouts: dict[Hashable, Layout] = {}
+        try:
+            for weight in changed:
+                self.scope.checkpoint()
+                weight.follow(recipes.get(weight.name, AS_STORED), known_layouts)
+        finally:
+            for weight in changed:
+                self.workspace.mark_stale(weight)
+                self.parameters.renew_placeholder(weight)
+            self.residents.mark_stale([weight for weight in changed if weight in self.residents.rank])
+            self.placement.scratch_bytes = max(weight.recipe.scratch_bytes for weight in self.parameters.sites)
+            self.workspace.survey()
+
+    def begin_run(self, workload: Hashable, activation_bytes: int) -> None:
+        self.tracer.begin_run(new_workload=self.allowance.expect(workload, activation_bytes))
+
+    def end_run(self) -> None:
+        self.tracer.read_finished_steps(wait=True)
+        self.host.trim()
+
+    def prepare(self) -> bool:
+        """Take or give back memory as the allowance now says. Returns whether the placement changed."""
+        self.tracer.read_finished_steps()
+        order = self.tracer.order or self.parameters.managed
+        changed = self.placement.apply(self.backend.memory(), order, self.tracer.profile, self.scope)
+        self.streamer.follow(self.placement.schedule() if self.tracer.order else [])
+        return changed
+
+    def give_way(self) -> bool:
+        """Arrange to hold less after running out of memory. False means that nothing is left to give."""
+        vbar, least = self.residents.vbar, self.placement.least_bytes
+        planned = min(self.placement.allowed_bytes, self.placement.most_bytes)
+        if planned <= least:
+            return self.arbiter.shed(self.arbiter.total_bytes, sparing=vbar) > 0
+        self.allowance.retreat(planned, least)
+        vbar.shed(vbar.held_bytes - self.allowance.allowed(vbar, self.arbiter.total_bytes, least))
+        return True
+
+    def free_vram(self) -> int:
+        self.copies_in_use.clear()
+        return self.residents.vbar.shed(self.arbiter.total_bytes)
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """One call of the whole model."""
+        with self.arbiter.lock:
+            if self.step_thread is not None:
+                yield
+                return
+            replanned = self.prepare()
+            before = self.backend.memory()
+            trace = self.tracer.begin_step(bool(self.placement.crossing), replanned)
+            loading = not self.tracer.stats.steps and self._has_much_to_load()
+            with self._serving(trace, _LoadingProgress(self.scope, self.parameters.managed) if loading else None):
+                self.streamer.prefetch()
+                yield
+            self.tracer.end_step(trace)
+            self.allowance.measure(before, self.backend.memory())
+            self.placement.notice_refusals()
+
+    @contextlib.contextmanager
+    def part_of_step(self) -> Iterator[None]:
+        """A layer called by itself, outside the model's forward. It teaches the planner nothing."""
+        with self.arbiter.lock:
+            if not self.placement.is_current:
+                self.prepare()
+            with self._serving(StepTrace(), None):
+                yield
+
+    @contextlib.contextmanager
+    def lending(self, weights: Sequence[Weight], keep_others: bool = False) -> Iterator[list[Lease]]:
+        """Serve a placeholder's reader: through the streamer inside a step, else as copies of its own."""
+        if self.step_thread == threading.get_ident():
+            managed = [weight for weight in weights if weight in self.residents.rank]
+            lent = dict(zip(managed, self.server.lend(managed, keep_others), strict=True))
+            yield [lent.get(weight) or private_lease(weight) for weight in weights]
+        else:
+            yield [private_lease(weight) for weight in weights]
+
+    @contextlib.contextmanager
+    def _serving(self, trace: StepTrace, progress: "_LoadingProgress | None") -> Iterator[None]:
+        vbar, stats, scope = self.residents.vbar, self.tracer.stats, self.scope
+        self.copies_in_use.clear()
+        self.server.trace, self.streamer.timed = trace, trace.started is not None
+        self.server.on_use = progress or (None if scope.check is None else lambda _: scope.checkpoint())
+        self.step_thread, vbar.running = threading.get_ident(), True
+        try:
+            yield
+        finally:
+            self.step_thread, vbar.running, self.server.on_use = None, False, None
+            self.server.release_lingering()
+            stats.loaded_bytes += trace.loaded_bytes
+            stats.peak_vram_bytes = max(stats.peak_vram_bytes, vbar.held_bytes + self.placement.scratch_bytes)
+
+    def _has_much_to_load(self) -> bool:
+        rank, residents = self.residents.rank, self.placement.split.residents
+        return not self.tracer.order or any(rank[weight] < residents for weight in self.placement.crossing)
+
+
+class _LoadingProgress:
+    """Loading happens as the first step reaches each weight, so that step's progress is the load's."""
+
+    def __init__(self, scope: Scope, weights: Sequence[Weight]) -> None:
+        self._scope = scope
+        self._waiting = set(weights)
+        self._done = 0
+        self._total = sum(weight.wire.nbytes for weight in weights)
+
+    def __call__(self, weight: Weight) -> None:
+        if weight in self._waiting:
+            self._waiting.remove(weight)
+            self._done += weight.wire.nbytes
+        self._scope.advance(self._done, self._total)

@@ -1,0 +1,18 @@
+"""The errors that a user can mend."""
+
+from .sizes import format_size
+
+
+class CheckpointError(ValueError):
+    """A model file is damaged, or is not what its name says."""
+
+
+class BudgetTooSmallError(ValueError):
+    """A model cannot run in the memory that it was given."""
+
+    def __init__(self, model_name: str, cause: str, minimum_bytes: int) -> None:
+        super().__init__(
+            f"{model_name} cannot run: {cause}. "
+            f"The smallest budget that runs it is {format_size(minimum_bytes, round_up=True)}."
+        )
+        self.minimum_bytes = minimum_bytes

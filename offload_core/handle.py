@@ -1,0 +1,163 @@
+"""`offload`, and the handle that controls an offloaded module."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Hashable, Iterator
+
+import torch
+
+from .allowance import Budget
+from .arbiter import Priority
+from .backends import DeviceLike, resolve_device
+from .engine import Engine
+from .file_map import locate
+from .forwards import install_forwards
+from .report import Report
+from .scope import UNWATCHED, Scope
+from .sizes import SizeLike
+
+logger = logging.getLogger(__name__)
+
+ENCODINGS = ("as stored",)
+
+
+def offload(
+    module: torch.nn.Module,
+    device: DeviceLike = None,
+    vram: SizeLike = "auto",
+    ram: SizeLike = "auto",
+    weights: str = "as stored",
+    *,
+    keep_free: SizeLike = "auto",
+    priority: str = "normal",
+    name: str | None = None,
+    entry: torch.nn.Module | None = None,
+) -> "Offloaded":
+    """Make `module` run on `device` with at most `vram` of its weights there. It is changed in place.
+
+    Sizes are text (`6 GB`, `50%`, `auto`) or whole bytes. A step is one call of `entry`, by default the module.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"offload() takes a torch.nn.Module, not {type(module).__name__}.")
+    if weights not in ENCODINGS:
+        raise ValueError(f"weights: {weights!r} is not one of: {', '.join(ENCODINGS)}.")
+    budget, rank = Budget.parse(vram, keep_free, ram), Priority.named(priority)
+    engine = Engine(module, resolve_device(device), name or type(module).__name__)
+    with engine.arbiter.lock:
+        engine.set_priority(rank)
+        engine.set_budget(budget)
+        return Offloaded(engine, module, module if entry is None else entry)
+
+
+class Offloaded:
+    """The module stays offloaded if this is dropped, and its memory goes when both are."""
+
+    def __init__(self, engine: Engine, module: torch.nn.Module, entry: torch.nn.Module) -> None:
+        self._engine = engine
+        self._released = False
+        for weight in engine.parameters.sites:
+            engine.parameters.renew_placeholder(weight)
+        self._forwards = install_forwards(engine, module, entry)
+
+    def __enter__(self) -> "Offloaded":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def report(self) -> Report:
+        """Safe from any thread, and never waits for a step."""
+        engine = self._engine
+        vbar, workspace = engine.residents.vbar, engine.workspace
+        automatic = engine.allowance.budget.vram == Budget().vram
+        return Report(
+            **dataclasses.asdict(engine.tracer.stats),
+            name=engine.name,
+            device=str(engine.backend.device),
+            priority=vbar.priority.name,
+            weight_bytes=workspace.small_data_bytes + sum(each.layout.data_bytes for each in engine.parameters.managed),
+            budget_bytes=engine.placement.allowed_bytes if automatic else engine.allowance.cap,
+            minimum_bytes=engine.placement.least_bytes,
+            resident_bytes=engine.residents.loaded_bytes() + workspace.small_data_bytes * workspace.is_loaded,
+            held_bytes=vbar.held_bytes,
+            ring_bytes=engine.streamer.ring_bytes,
+            pinned_bytes=vbar.residency().pinned_bytes,
+            locked_ram_bytes=engine.host.locked_bytes,
+        )
+
+    def rebudget(self, vram: SizeLike = None, keep_free: SizeLike = None, ram: SizeLike = None) -> None:
+        """Change the settings given and keep the others. A lower budget holds from the moment this returns."""
+        given = {
+            key: size for key, size in {"vram": vram, "keep_free": keep_free, "ram": ram}.items() if size is not None
+        }
+        parsed = Budget.parse(**given)
+        with self._between_steps() as engine:
+            engine.set_budget(
+                dataclasses.replace(engine.allowance.budget, **{key: getattr(parsed, key) for key in given})
+            )
+            vbar = engine.residents.vbar
+            excess = vbar.held_bytes + engine.placement.scratch_bytes - engine.allowance.cap
+            if excess > 0:
+                vbar.shed(excess)
+
+    def prioritize(self, priority: str | None = None) -> None:
+        """Become the most recent of its priority, after changing that to `low`, `normal` or `high` if given."""
+        with self._between_steps() as engine:
+            engine.set_priority(engine.residents.vbar.priority if priority is None else Priority.named(priority))
+
+    @contextlib.contextmanager
+    def run(self, scope: Scope = UNWATCHED, workload: Hashable = None, activation_bytes: int = 0) -> Iterator[None]:
+        """Group steps into a run, which `scope` watches and which logs one line at its end.
+
+        `activation_bytes` is left free until a step has been measured. The measurement is kept for as long as
+        `workload`, such as the input's shape, stays the same.
+        """
+        with self._between_steps() as engine:
+            engine.begin_run(workload, activation_bytes)
+            engine.scope = scope
+        try:
+            yield
+        finally:
+            with engine.arbiter.lock:
+                engine.scope = UNWATCHED
+                engine.end_run()
+        if engine.tracer.stats.steps:
+            logger.info("Spillway: %s", self.report())
+
+    def free_vram(self) -> int:
+        """Empty the device and return the bytes freed. The next call loads again, by the same plan."""
+        with self._between_steps() as engine:
+            return engine.free_vram()
+
+    def free_ram(self) -> None:
+        """Unlock and drop all host memory that the engine can get back from the weights' source."""
+        with self._between_steps() as engine:
+            engine.streamer.drop_ring()
+            engine.host.release()
+            engine.placement.invalidate()
+            spans = (locate(piece.data) for weight in engine.parameters.sites for piece in weight.sources[0].pieces)
+            for file_map in {span.file_map for span in spans if span is not None}:
+                file_map.leave_ram()
+
+    def release(self) -> None:
+        """Leave a plain module, with its parameters on the CPU."""
+        if self._released:
+            return
+        with self._between_steps() as engine:
+            engine.free_vram()
+            engine.host.release()
+            for forward in self._forwards:
+                forward.remove()
+            for weight in engine.parameters.sites:
+                engine.parameters.plug(weight, weight.stored)
+            self._released = True
+
+    @contextlib.contextmanager
+    def _between_steps(self) -> Iterator[Engine]:
+        with self._engine.arbiter.lock:
+            if self._released:
+                raise RuntimeError(f"{self._engine.name} has been released.")
+            if self._engine.step_thread is not None:
+                raise RuntimeError(f"{self._engine.name} cannot be changed from inside its own forward.")
+            yield self._engine

@@ -1,0 +1,65 @@
+"""The controls that a host application needs beyond the public handle's."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from .allowance import Budget
+from .arbiter import Priority
+from .handle import Offloaded
+from .weight import Recipe
+
+
+class Hosted:
+    def __init__(self, handle: Offloaded) -> None:
+        self._handle = handle
+        self._engine = handle._engine
+        self.arbiter = self._engine.arbiter
+
+    @property
+    def last_used(self) -> int:
+        return self._engine.residents.vbar.last_used
+
+    @property
+    def held_bytes(self) -> int:
+        return self._engine.residents.vbar.held_bytes
+
+    def stored(self) -> dict[str, torch.Tensor]:
+        return {weight.name: weight.stored for weight in self._engine.parameters.sites}
+
+    def footprint(self, budget: Budget) -> int:
+        """The most that the model would take under this budget."""
+        return min(budget.cap(self.arbiter), self._engine.placement.most_bytes)
+
+    def set_recipes(self, recipes: Mapping[str, Recipe]) -> None:
+        with self._handle._between_steps() as engine:
+            engine.set_recipes(recipes)
+
+    def load(self, budget: Budget, priority: str, auto_keep_free: int) -> None:
+        """Take these settings, load the small tensors and start reading the rest."""
+        with self._handle._between_steps() as engine:
+            engine.workspace.survey()
+            engine.allowance.auto_keep_free = auto_keep_free
+            engine.set_priority(Priority.named(priority))
+            engine.set_budget(budget)
+            engine.prepare()
+
+    def give_way(self) -> bool:
+        """Hold less after running out of memory. False means that nothing is left to give."""
+        with self._handle._between_steps() as engine:
+            return engine.give_way()
+
+    @contextlib.contextmanager
+    def showing_stored(self) -> Iterator[None]:
+        """Put the stored tensors, uncast and unpatched, where the parameters are. They must only be read."""
+        with self.arbiter.lock:
+            sites = self._engine.parameters.sites
+            shown = [(table, name, table[name]) for each in sites.values() for table, name in each]
+            for weight in sites:
+                self._engine.parameters.plug(weight, weight.stored)
+            try:
+                yield
+            finally:
+                for table, name, tensor in shown:
+                    table[name] = tensor

@@ -1,0 +1,163 @@
+"""What `.weight` is outside its layer's forward: a tensor with no memory, served whenever it is read."""
+
+import contextlib
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .layout import plain_parts
+from .serving import Lease
+from .weight import Weight
+
+_ALIASING_OPS = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+# An address handed out must stay valid for the kernel that it was asked for.
+_COPIES_KEPT_FOR_ADDRESSES = 8
+
+
+class Lender(Protocol):
+    copies_in_use: deque[torch.Tensor]
+
+    def lending(
+        self, weights: Sequence[Weight], keep_others: bool = False
+    ) -> contextlib.AbstractContextManager[list[Lease]]: ...
+
+
+def new_copy_keeper() -> deque[torch.Tensor]:
+    return deque(maxlen=_COPIES_KEPT_FOR_ADDRESSES)
+
+
+def private_lease(weight: Weight) -> Lease:
+    lease = Lease()
+    lease.tensor = weight.read()
+    return lease
+
+
+class Placeholder(torch.Tensor):
+    """Stands for one plain part of a weight, with the shape, type and device that its layer sees."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _weight: Weight
+    _index: int
+    _lender: "weakref.ref[Lender]"
+
+    @staticmethod
+    def __new__(cls: Any, weight: Weight, index: int, lender: "weakref.ref[Lender]") -> "Placeholder":
+        part = weight.layout.parts[index]
+        placeholder: Placeholder = torch.Tensor._make_wrapper_subclass(
+            cls, part.shape, strides=part.stride, dtype=part.dtype, device=weight.device
+        )
+        placeholder._weight, placeholder._index, placeholder._lender = weight, index, lender
+        return placeholder
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        _refuse_writes(func, args, kwargs)
+        if not func.is_view:
+            return _call_on_values(func, args, kwargs)
+        # `to` and `contiguous` often change nothing, which their own definitions find out without the values.
+        decomposed = func.decompose(*args, **kwargs)
+        if decomposed is not NotImplemented:
+            return decomposed
+        base = args[0]
+        # Autograd ties a view to its base, and the two must be of one kind.
+        with torch.inference_mode(base.is_inference()), torch.no_grad():
+            if func in _ALIASING_OPS:
+                return Placeholder(base._weight, base._index, base._lender)
+            return _call_on_values(func, args, kwargs)
+
+    def _owned(self) -> torch.Tensor:
+        with torch.no_grad():
+            return self.detach().clone()
+
+    def _exposed(self) -> torch.Tensor:
+        """The values for a kernel that takes raw memory: in place inside a step, else in a copy."""
+        lender = self._lender()
+        with _lending([self], keep_others=True) as leases:
+            values = self._part_of(leases).detach()
+            if leases[self._weight].memory is None and lender is not None:
+                lender.copies_in_use.append(values)
+        return values
+
+    def _part_of(self, leases: dict[Weight, Lease]) -> torch.Tensor:
+        return plain_parts(leases[self._weight].tensor)[self._index]
+
+    def data_ptr(self) -> int:
+        return self._exposed().data_ptr()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._exposed().__dlpack__(*args, **kwargs)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._owned().untyped_storage()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._owned().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self._owned().tolist()
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self._owned()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._owned().__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"Placeholder({self._weight.name}, {tuple(self.shape)}, {self.dtype}, {self.device})"
+
+
+def placeholder_for(weight: Weight, lender: "weakref.ref[Lender]") -> torch.Tensor:
+    """A quantized weight keeps its own class around placeholders, since its readers choose kernels by it."""
+    with torch.inference_mode(False):
+        parts = (Placeholder(weight, index, lender) for index in range(len(weight.layout.parts)))
+        (tensor,) = weight.layout.assemble(parts)
+        tensor.requires_grad_(weight.stored.requires_grad)
+    tensor.__dict__["_is_param"] = True  # What nn.Parameter does for a tensor subclass, less its detach.
+    return tensor
+
+
+def _refuse_writes(func: Any, args: Any, kwargs: Any) -> None:
+    if not func._schema.is_mutable:
+        return
+    for position, argument in enumerate(func._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            for value in tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name)):
+                if isinstance(value, Placeholder):
+                    raise RuntimeError(
+                        f"{value._weight.name} is offloaded and cannot be changed in place. "
+                        "Change it before offloading or, in ComfyUI, through a model patch."
+                    )
+
+
+@contextlib.contextmanager
+def _lending(placeholders: Sequence[Placeholder], keep_others: bool = False) -> Iterator[dict[Weight, Lease]]:
+    by_lender: dict[Lender | None, dict[Weight, None]] = {}
+    for placeholder in placeholders:
+        by_lender.setdefault(placeholder._lender(), {})[placeholder._weight] = None
+    leases: dict[Weight, Lease] = {}
+    with contextlib.ExitStack() as stack:
+        for lender, weights in by_lender.items():
+            if lender is None:
+                lent = [private_lease(weight) for weight in weights]
+            else:
+                lent = stack.enter_context(lender.lending(list(weights), keep_others))
+            leases.update(zip(weights, lent, strict=True))
+        yield leases
+
+
+def _call_on_values(func: Any, args: Any, kwargs: Any) -> Any:
+    placeholders = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Placeholder)]
+    with _lending(placeholders) as leases:
+        args, kwargs = tree_map_only(Placeholder, lambda each: each._part_of(leases), (args, kwargs))
+        result = func(*args, **kwargs)
+        if func.is_view:
+            # Always, and not only for lent memory: strides must not depend on where the weight was.
+            return tree_map_only(torch.Tensor, torch.clone, result)
+        for lease in leases.values():
+            result = lease.outlast(result)
+        return result

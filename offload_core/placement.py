@@ -1,0 +1,104 @@
+"""Turns a model's allowance into residents, a ring and a schedule, and keeps them so between steps."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .allowance import Allowance
+from .backends.base import DeviceMemory
+from .host_memory import HostMemory
+from .planner.split import Split, choose_split
+from .planner.step_model import Profile
+from .residents import Residents
+from .scope import Scope
+from .streamer import Streamer
+from .weight import Weight
+from .workspace import Workspace
+
+
+class _Question(NamedTuple):
+    room: int
+    largest_unsettled: int
+    profile: Profile | None
+
+
+class Placement:
+    def __init__(
+        self, allowance: Allowance, residents: Residents, workspace: Workspace, streamer: Streamer, host: HostMemory
+    ) -> None:
+        self.scratch_bytes = 0
+        self.allowed_bytes = 0
+        self.split = Split(0, 0)
+        self.crossing: Sequence[Weight] = ()  # What the coming step will copy, in order.
+        self._allowance = allowance
+        self._residents = residents
+        self._workspace = workspace
+        self._streamer = streamer
+        self._host = host
+        self._question: _Question | None = None
+
+    @property
+    def is_current(self) -> bool:
+        """False until `apply`, and again once a setting changes or memory is taken away."""
+        return self._residents.vbar.granted_bytes > 0
+
+    @property
+    def least_bytes(self) -> int:
+        return self._fixed_bytes + self._residents.demand().least_bytes
+
+    @property
+    def most_bytes(self) -> int:
+        return self._fixed_bytes + self._residents.demand().most_bytes
+
+    @property
+    def _fixed_bytes(self) -> int:
+        return self._workspace.small_bytes + self.scratch_bytes
+
+    def invalidate(self) -> None:
+        self._residents.vbar.granted_bytes = 0
+        self._question = None
+
+    def apply(self, memory: DeviceMemory, order: Sequence[Weight], profile: Profile | None, scope: Scope) -> bool:
+        """Bring the device in line with what is allowed now. Returns whether anything changed."""
+        vbar, demand = self._residents.vbar, self._residents.demand()
+        vbar.prioritize()
+        pool = self._allowance.pool(memory, self.scratch_bytes)
+        self.allowed_bytes = self._allowance.allowed(vbar, pool, self._fixed_bytes + demand.least_bytes)
+        question = _Question(self.allowed_bytes - self._fixed_bytes, demand.largest_unsettled, profile)
+        split = self.split if question == self._question else choose_split(demand, question.room, profile)
+        changed = split != self.split or not self.is_current
+        self._question, self.split, vbar.granted_bytes = question, split, 0
+
+        # Shrink before growing, so that the budget holds at every moment.
+        vbar.set_watermark(self._residents.watermark_for(split.residents))
+        if split.ring_bytes != self._streamer.ring_bytes:
+            self._streamer.drop_ring()
+        held = self._workspace.small_bytes + demand.prefix_bytes[split.residents] + split.ring_bytes
+        vbar.arbiter.make_room(vbar, held + self.scratch_bytes, pool)
+        if self._allowance.cache_is_in_the_way(memory, growth_bytes=held - vbar.held_bytes):
+            vbar.arbiter.backend.empty_cache()
+
+        rank, is_loaded = self._residents.rank, self._residents.is_loaded
+        crossing = [weight for weight in order if not is_loaded(weight)]
+        streamed = [weight for weight in crossing if rank[weight] >= split.residents]
+        if changed or crossing != self.crossing:
+            self._host.ram = self._allowance.budget.ram
+            self._host.prepare(list(dict.fromkeys(crossing)), set(streamed))
+        self.crossing = crossing
+        if changed:
+            self._workspace.load(scope)
+            self._streamer.make_ring(split.ring_bytes, vbar.page_bytes)
+        vbar.granted_bytes = max(1, held)
+        return changed
+
+    def schedule(self) -> list[Weight]:
+        """What will pass through the ring every step; nothing, while residents need the ring to settle."""
+        rank, residents = self._residents.rank, self.split.residents
+        if any(weight.needs_settling and rank[weight] < residents for weight in self.crossing):
+            return []
+        return [weight for weight in self.crossing if rank[weight] >= residents]
+
+    def notice_refusals(self) -> None:
+        """If the driver had less than it reported, stop asking for the rest."""
+        vbar = self._residents.vbar
+        if vbar.watermark < self._residents.watermark_for(self.split.residents):
+            self._allowance.stay_under(vbar.held_bytes + self.scratch_bytes)

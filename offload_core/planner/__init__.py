@@ -1,0 +1,1 @@
+"""Pure functions with one aim: streamed bytes are even over compute time."""

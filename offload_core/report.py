@@ -1,0 +1,42 @@
+"""What a model holds, and what its latest run did."""
+
+from dataclasses import dataclass
+
+from .sizes import GIB, format_size
+
+
+@dataclass
+class RunStats:
+    steps: int = 0
+    peak_vram_bytes: int = 0
+    streamed_bytes_per_step: int = 0
+    loaded_bytes: int = 0  # Made resident during the run.
+    link_bytes_per_second: float | None = None
+    step_seconds: float | None = None
+    waiting_seconds_per_step: float = 0.0
+
+
+@dataclass(kw_only=True)
+class Report(RunStats):
+    """A step is one call of the model. The times are those of the run's latest timed step."""
+
+    name: str
+    device: str
+    priority: str
+    weight_bytes: int
+    budget_bytes: int
+    minimum_bytes: int
+    resident_bytes: int
+    held_bytes: int
+    ring_bytes: int
+    pinned_bytes: int  # Residents that a layer is reading right now.
+    locked_ram_bytes: int
+
+    def __str__(self) -> str:
+        rate = self.link_bytes_per_second
+        link = "link idle" if rate is None else f"link {rate / GIB:.1f} GB/s"
+        return (
+            f"{self.name}: {format_size(self.resident_bytes)} of {format_size(self.weight_bytes)} resident, "
+            f"{format_size(self.streamed_bytes_per_step)} streamed a step, {link}, "
+            f"{self.waiting_seconds_per_step * 1000:.0f} ms a step waiting for weights"
+        )

@@ -1,0 +1,84 @@
+"""The buffer that streamed weights pass through, and who is using which part of it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .backends import Backend
+from .backends.base import Event, Piece, Transfer
+from .weight import Weight
+
+
+class Window(NamedTuple):
+    """A weight's wire at one offset of the ring."""
+
+    offset: int
+    end: int
+    memory: torch.Tensor
+    tensors: list[torch.Tensor]
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    weight: Weight
+    window: Window
+    transfer: Transfer
+
+
+class Ring:
+    def __init__(self, backend: Backend, nbytes: int, page_bytes: int) -> None:
+        self.nbytes = nbytes
+        self._backend = backend
+        self._memory = backend.reserve(nbytes, page_bytes).commit(0, nbytes)
+        self._occupied: list[Slot] = []
+        self._last_reads: list[tuple[Window, Event]] = []
+        self._windows: dict[Weight, Window] = {}
+        self._head = 0
+
+    def is_free(self, offset: int, nbytes: int) -> bool:
+        end = offset + nbytes
+        if end > self.nbytes:
+            return False
+        return not any(slot.window.offset < end and offset < slot.window.end for slot in self._occupied)
+
+    def find_free(self, nbytes: int) -> int | None:
+        """Prefer the place after the last one filled: its readers finished longest ago."""
+        candidates = (self._head, 0, *(slot.window.end for slot in self._occupied))
+        return next((offset for offset in candidates if self.is_free(offset, nbytes)), None)
+
+    def fill(self, weight: Weight, offset: int, pieces: list[Piece], timed: bool) -> Slot:
+        """Copy a weight into a free place, once the layers that last read there have run."""
+        window = self._window(weight, offset)
+        overwritten, untouched = [], []
+        for read in self._last_reads:
+            if read[0].offset < window.end and offset < read[0].end:
+                overwritten.append(read[1])
+            else:
+                untouched.append(read)
+        slot = Slot(weight, window, self._backend.copy(window.memory, pieces, overwritten, timed))
+        # The copy stream runs in order, so an event that it has waited for once can be forgotten.
+        self._last_reads = untouched
+        self._occupied.append(slot)
+        self._head = window.end
+        return slot
+
+    def retire(self, slot: Slot, last_read: Event) -> None:
+        self._occupied.remove(slot)
+        self._last_reads.append((slot.window, last_read))
+
+    def discard(self, slot: Slot) -> None:
+        """Give up a slot that nobody read."""
+        self._occupied.remove(slot)
+
+    def _window(self, weight: Weight, offset: int) -> Window:
+        window = self._windows.get(weight)
+        if window is None or window.offset != offset:
+            end = offset + weight.wire.nbytes
+            with torch.inference_mode(False):
+                memory = self._memory[offset:end]
+            tensors = weight.wire.view(memory)
+            if not weight.needs_settling:
+                tensors[0] = weight.as_parameter(tensors[0])
+            window = self._windows[weight] = Window(offset, end, memory, tensors)
+        return window

@@ -1,0 +1,144 @@
+"""Hands a layer its weight, from the VBAR or the ring. This is the path that every layer pays for."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from .backends import Backend
+from .host_memory import HostMemory
+from .layout import plain_parts
+from .residents import Residents
+from .ring import Slot
+from .streamer import Streamer
+from .trace import Marks, StepTrace
+from .vbar import Allocation
+from .weight import Weight
+
+
+class Lease:
+    """A weight on the device. Its memory, unless that is None, is the engine's and is taken back on release."""
+
+    __slots__ = ("allocation", "marks", "memory", "slot", "tensor")
+    tensor: torch.Tensor
+
+    def __init__(self) -> None:
+        self.memory: torch.Tensor | None = None
+        self.allocation: Allocation | None = None
+        self.slot: Slot | None = None
+        self.marks: Marks | None = None
+
+    def outlast(self, result: Any) -> Any:
+        """Copy whatever in a result is a view of the lent memory."""
+        if type(result) is torch.Tensor:
+            return self._copy_if_lent(result)
+        return tree_map_only(torch.Tensor, self._copy_if_lent, result)
+
+    def _copy_if_lent(self, tensor: torch.Tensor) -> torch.Tensor:
+        memory = self.memory
+        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        if memory is not None and plain and 0 <= tensor.data_ptr() - memory.data_ptr() < memory.numel():
+            return tensor.clone()
+        return tensor
+
+
+class WeightServer:
+    def __init__(self, backend: Backend, residents: Residents, streamer: Streamer, host: HostMemory) -> None:
+        self.trace = StepTrace()
+        self.on_use: Callable[[Weight], None] | None = None
+        self._backend = backend
+        self._residents = residents
+        self._streamer = streamer
+        self._host = host
+        self._lingering: dict[Weight, Lease] = {}
+
+    def acquire(self, weight: Weight) -> Lease:
+        if self._lingering:
+            self.release_lingering()
+        return self._acquire(weight)
+
+    def release(self, lease: Lease) -> None:
+        if lease.marks is not None:
+            lease.marks.released = self._backend.mark(timed=True)
+        if lease.allocation is not None:
+            self._residents.vbar.unpin(lease.allocation)
+        if lease.slot is not None:
+            self._streamer.release(lease.slot)
+
+    def lend(self, weights: Sequence[Weight], keep_others: bool) -> list[Lease]:
+        """Serve weights that are read outside their layer's forward.
+
+        No call tells when such a reader is done, so the leases linger until another weight is asked for.
+        """
+        if not keep_others:
+            self.release_lingering(keeping=weights)
+        for weight in weights:
+            if weight not in self._lingering:
+                self._lingering[weight] = self._acquire(weight)
+        return [self._lingering[weight] for weight in weights]
+
+    def release_lingering(self, keeping: Sequence[Weight] = ()) -> None:
+        for weight in [weight for weight in self._lingering if weight not in keeping]:
+            self.release(self._lingering.pop(weight))
+
+    def _acquire(self, weight: Weight) -> Lease:
+        if self.on_use is not None:
+            self.on_use(weight)
+        lease, residents = Lease(), self._residents
+        self.trace.order.append(weight)
+        if self.trace.started is not None:
+            wanted = self._backend.mark(timed=True)
+            lease.marks = Marks(wanted, wanted, wanted)
+            self.trace.marks.append(lease.marks)
+        allocation = residents.allocations[weight]
+        signature = residents.vbar.fault(allocation)
+        try:
+            if signature is None:
+                lease.tensor = self._stream(weight, lease)
+                self.trace.streamed_bytes += weight.wire.data_bytes
+                return lease
+            lease.allocation, lease.memory = allocation, allocation.memory
+            if allocation.view is None or signature != residents.signatures.get(weight):
+                allocation.view = self._load(weight, lease)
+                residents.signatures[weight] = signature
+                self.trace.loaded_bytes += weight.layout.data_bytes
+            lease.tensor = allocation.view
+            return lease
+        except BaseException:
+            self.release(lease)
+            raise
+
+    def _stream(self, weight: Weight, lease: Lease) -> torch.Tensor:
+        slot = lease.slot = self._streamer.fetch(weight)
+        if slot is None:
+            return weight.read()
+        if lease.marks is not None:
+            lease.marks.arrived = self._backend.mark(timed=True)
+            self.trace.transfers.append((weight.wire.data_bytes, slot.transfer))
+        if lease.memory is None:
+            lease.memory = slot.window.memory
+        if weight.needs_settling:
+            return weight.as_parameter(weight.settle(slot.window.tensors))
+        return slot.window.tensors[0]
+
+    def _load(self, weight: Weight, lease: Lease) -> torch.Tensor:
+        memory = lease.memory
+        assert memory is not None
+        (resident,) = weight.layout.view(memory)
+        if weight.needs_settling:
+            settled = self._stream(weight, lease)
+            for target, part in zip(plain_parts(resident), plain_parts(settled), strict=True):
+                target.copy_(part.detach())
+            return weight.as_parameter(resident)
+        pieces = self._host.pieces(weight)
+        self._backend.push_range(f"spillway copy {weight.name}")
+        try:
+            transfer = self._backend.copy(memory, pieces, (), timed=lease.marks is not None)
+        finally:
+            self._backend.pop_range()
+        self._backend.wait(transfer.finished)
+        if lease.marks is not None:
+            lease.marks.arrived = self._backend.mark(timed=True)
+            self.trace.transfers.append((weight.wire.data_bytes, transfer))
+        return weight.as_parameter(resident)

@@ -1,0 +1,111 @@
+"""A parameter under the engine's care: its bytes on the host, and how they become the tensor that a layer uses."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .backends.address_space import aligned_bytes
+from .backends.base import Piece, copy_pieces
+from .layout import Layout, plain_parts, raw_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """A change to a weight, such as a LoRA, made on the device each time the weight arrives there.
+
+    `apply(weight, operands)` may overwrite its arguments, and must give the same bits at every call.
+    `operands` are host tensors that travel with the weight.
+    `layout_key` is None if the result is laid out like the weight; else equal keys promise equal layouts.
+    """
+
+    apply: Callable[[torch.Tensor, Sequence[torch.Tensor]], torch.Tensor]
+    operands: Sequence[torch.Tensor] = ()
+    layout_key: Hashable | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """From file to model: a cast, then a patch. `scratch_bytes` is what these and the layer take from torch."""
+
+    dtype: torch.dtype | None = None
+    patch: Patch | None = None
+    scratch_bytes: int = 0
+
+
+AS_STORED = Recipe()
+
+
+class Source:
+    """Host tensors that cross the link together. The pieces' offsets count from `start` in the weight's wire."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], start: int = 0) -> None:
+        layout = Layout(tensors)
+        parts = [part for tensor in tensors for part in plain_parts(tensor)]
+        self.nbytes = layout.nbytes
+        self.pieces = [
+            Piece(start + place.offset, raw_bytes(part).cpu())
+            for place, part in zip(layout.parts, parts, strict=True)
+            if place.nbytes
+        ]
+
+
+class Weight:
+    """`wire` is the layout in which it crosses the link, and `layout` the one in which a layer reads it."""
+
+    def __init__(self, name: str, stored: torch.Tensor, device: torch.device) -> None:
+        self.name = name
+        self.stored = stored
+        self.device = device
+        self.recipe = AS_STORED
+        self.wire = self.layout = self._stored_layout = Layout([stored])
+        self.sources = [Source([stored])]
+        self.needs_settling = False
+
+    def follow(self, recipe: Recipe, known_layouts: dict[Hashable, Layout]) -> None:
+        """Take a new recipe. If its patch fails here, the weight is left as stored."""
+        patch, cast = recipe.patch, recipe.dtype not in (None, self.stored.dtype)
+        self.recipe = recipe
+        self.needs_settling = cast or patch is not None
+        self.sources = self.sources[:1]
+        self.wire = self.layout = self._stored_layout
+        try:
+            if cast:
+                self.layout = Layout([torch.empty_like(self.stored, dtype=recipe.dtype, device="meta")])
+            if patch is not None and patch.operands:
+                self.wire = Layout([self.stored, *patch.operands])
+                self.sources.append(Source(patch.operands, start=self._stored_layout.nbytes))
+            if patch is not None and patch.layout_key is not None:
+                if patch.layout_key not in known_layouts:
+                    known_layouts[patch.layout_key] = Layout([self.read()])
+                self.layout = known_layouts[patch.layout_key]
+        except BaseException:
+            self.follow(AS_STORED, known_layouts)
+            raise
+
+    def settle(self, arrived: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Turn the wire's tensors, on the device, into the weight. They may be overwritten."""
+        tensor = arrived[0]
+        with torch.no_grad():
+            if self.recipe.dtype is not None:
+                tensor = tensor.to(self.recipe.dtype)
+            if self.recipe.patch is not None:
+                tensor = self.recipe.patch.apply(tensor, arrived[1:])
+        return tensor
+
+    def read(self) -> torch.Tensor:
+        """Make a copy on the device that the caller owns, by a blocking transfer."""
+        with torch.inference_mode(False):
+            memory = aligned_bytes(self.wire.nbytes, self.device)
+            for source in self.sources:
+                copy_pieces(memory, source.pieces)
+            tensor = self.settle(self.wire.view(memory))
+            # A result patched in place would keep the operands' memory alive.
+            return self.as_parameter(tensor.clone() if len(self.sources) > 1 else tensor)
+
+    def as_parameter(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Carry over `requires_grad`: matmul picks its path by it, even under no_grad, and so the last bits."""
+        if not self.stored.requires_grad:
+            return tensor
+        with torch.inference_mode(False):
+            return torch.nn.Parameter(tensor.clone() if tensor.is_inference() else tensor)

@@ -1,0 +1,86 @@
+"""A model's device memory outside its VBAR: the ring, and the small tensors that never stream."""
+
+import weakref
+
+import torch
+
+from .parameters import Parameters, Site
+from .scope import Scope
+from .sizes import align_up
+from .streamer import Streamer
+from .weight import Weight
+
+_TORCH_BLOCK = 512
+
+
+class Workspace:
+    """Small weights are loaded through their recipes. Buffers, and parameters added later, just move."""
+
+    def __init__(self, root: torch.nn.Module, device: torch.device, parameters: Parameters, streamer: Streamer) -> None:
+        self.small_bytes = 0
+        self.small_data_bytes = 0
+        self.is_loaded = False
+        self._root = weakref.ref(root)
+        self._device = device
+        self._parameters = parameters
+        self._streamer = streamer
+        self._loaded: set[Weight] = set()
+        self._others: dict[tuple[int, str], Site] = {}
+        self.survey()
+
+    @property
+    def nbytes(self) -> int:
+        return self._streamer.ring_bytes + (self.small_bytes if self.is_loaded else 0)
+
+    def survey(self) -> None:
+        """Look at the module as it is now: a host may have swapped submodules since the last run."""
+        root = self._root()
+        others = {
+            (id(table), name): Site(table, name)
+            for module in (root.modules() if root is not None else ())
+            for table in (module._parameters, module._buffers)
+            for name, tensor in table.items()
+            if tensor is not None and (id(table), name) not in self._parameters.weight_at
+        }
+        for key in self._others.keys() - others.keys():
+            _move(self._others[key], torch.device("cpu"))
+        self._others = others
+        sizes = [weight.layout.data_bytes for weight in self._parameters.small]
+        sizes += [table[name].nbytes for table, name in others.values()]
+        self.small_data_bytes = sum(sizes)
+        self.small_bytes = sum(align_up(nbytes, _TORCH_BLOCK) for nbytes in sizes)
+
+    def load(self, scope: Scope) -> None:
+        self.is_loaded = True
+        for weight in self._parameters.small:
+            if weight not in self._loaded:
+                scope.checkpoint()
+                with torch.inference_mode(False):
+                    self._parameters.plug(weight, torch.nn.Parameter(weight.read(), weight.stored.requires_grad))
+                self._loaded.add(weight)
+        for site in self._others.values():
+            _move(site, self._device)
+
+    def mark_stale(self, weight: Weight) -> None:
+        self._loaded.discard(weight)
+
+    def drop_buffers(self) -> None:
+        self._streamer.drop_ring()
+
+    def drop_all(self) -> None:
+        self.drop_buffers()
+        while self._loaded:
+            weight = self._loaded.pop()
+            self._parameters.plug(weight, self._parameters.placeholders[weight])
+        for site in self._others.values():
+            _move(site, torch.device("cpu"))
+        self.is_loaded = False
+
+
+def _move(site: Site, device: torch.device) -> None:
+    tensor = site.table.get(site.name)
+    if tensor is not None and tensor.device != device and not tensor.is_meta:
+        with torch.inference_mode(False):
+            moved = tensor.detach().to(device)
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            site.table[site.name] = torch.nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved

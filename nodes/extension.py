@@ -1,0 +1,14 @@
+from comfy_api.latest import ComfyExtension, io
+
+from .load_with_offload import LoadWithOffload
+from .prioritize_model import PrioritizeModel
+from .routes import add_routes
+from .set_vram_budget import SetVRAMBudget
+
+
+class SpillwayExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        add_routes()
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [LoadWithOffload, SetVRAMBudget, PrioritizeModel]

@@ -1,0 +1,77 @@
+"""ComfyUI's weight patches, applied on the device with stock's own arithmetic."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import comfy.float
+import comfy.lora
+import comfy.model_management
+import comfy.utils
+import torch
+from comfy.quant_ops import QuantizedTensor
+from comfy.weight_adapter import WeightAdapterBase
+
+
+class Arithmetic(NamedTuple):
+    """Stock has two. Which one a weight gets depends on the weight, never on where it lives."""
+
+    weight_dtype: torch.dtype
+    product_dtype: torch.dtype
+    seed: int
+
+    @classmethod
+    def on_the_fly(cls, key: str, compute_dtype: torch.dtype) -> "Arithmetic":
+        return cls(compute_dtype, compute_dtype, comfy.utils.string_to_seed(key.rpartition(".")[0]))
+
+    @classmethod
+    def merged(cls, key: str, device: torch.device) -> "Arithmetic":
+        return cls(comfy.model_management.lora_compute_dtype(device), torch.float32, comfy.utils.string_to_seed(key))
+
+
+class PatchList:
+    """One weight's patches, split into the tensors that travel with it and the rest."""
+
+    def __init__(self, key: str, patches: Sequence[Any], arithmetic: Arithmetic) -> None:
+        self.operands: list[torch.Tensor] = []
+        self._key = key
+        self._arithmetic = arithmetic
+        self._patches = list(patches)
+        self._with_operands(self._collect)
+
+    def apply(self, weight: torch.Tensor, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+        weight_dtype, product_dtype, seed = self._arithmetic
+        arrived = iter(operands)
+        values = weight.to(weight_dtype)
+        if isinstance(values, QuantizedTensor):
+            values = values.dequantize()
+        patches = self._with_operands(lambda _: next(arrived))
+        values = comfy.lora.calculate_weight(patches, values, self._key, intermediate_dtype=product_dtype)
+        # Seeded rounding keeps, on average, a change that is smaller than one quantization step.
+        if isinstance(weight, QuantizedTensor):
+            values = weight.requantize_from_float(values, scale="recalculate", stochastic_rounding=seed)
+            return values if values.dtype == weight.dtype else values.to(weight.dtype)  # type: ignore[no-any-return]
+        return comfy.float.stochastic_rounding(values, weight.dtype, seed=seed)  # type: ignore[no-any-return]
+
+    def _collect(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.operands.append(tensor)
+        return tensor
+
+    def _with_operands(self, swap: Callable[[torch.Tensor], torch.Tensor]) -> list[tuple[Any, ...]]:
+        # A list is a whole other model's weight, for a merge. It stays where it is, and stock fetches it.
+        return [
+            patch if isinstance(patch[1], list) else (patch[0], _swap_tensors(patch[1], swap), *patch[2:])
+            for patch in self._patches
+        ]
+
+
+def _swap_tensors(value: Any, swap: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return swap(value)
+    if isinstance(value, WeightAdapterBase):
+        adapter = copy.copy(value)
+        adapter.weights = _swap_tensors(value.weights, swap)
+        return adapter
+    if type(value) in (tuple, list):
+        return type(value)(_swap_tensors(item, swap) for item in value)
+    return value

@@ -1,0 +1,83 @@
+"""A ComfyUI model under the engine. It lives on `patcher.model`, which all clones share."""
+
+import threading
+import weakref
+from typing import Any
+
+import comfy.model_management
+import torch
+
+from ...offload_core import offload
+from ...offload_core.file_map import locate
+from ...offload_core.hosted import Hosted
+from ...offload_core.report import Report
+from .recipes import RecipeBook
+from .settings import Settings
+
+_models: weakref.WeakSet["OffloadedModel"] = weakref.WeakSet()
+_models_lock = threading.Lock()
+
+
+def reports() -> list[Report]:
+    """Most recently used first."""
+    with _models_lock:
+        models = list(_models)
+    return [model.handle.report() for model in sorted(models, key=lambda model: model.engine.last_used, reverse=True)]
+
+
+class OffloadedModel:
+    def __init__(self, model: torch.nn.Module, device: torch.device, name: str, weights: str, dynamic: bool) -> None:
+        _finish_loading(model)
+        self._recipes = RecipeBook(model, device, dynamic)
+        self.handle = offload(model, device, weights=weights, name=name, entry=model.get_submodule("diffusion_model"))
+        self.engine = Hosted(self.handle)
+        self.engine.set_recipes(self._recipes.for_patches(self.engine.stored(), {}, {}))
+        self._dynamic = dynamic
+        self._patches_id: Any = None
+        self._casts_natively = {name: op.comfy_cast_weights for name, op in _ops(model)}
+        with _models_lock:
+            _models.add(self)
+
+    def load(self, patcher: Any, settings: Settings) -> None:
+        """Make the shared model the one that this clone describes."""
+        if patcher.patches_uuid != self._patches_id:
+            self._patches_id = None
+            self._configure_ops(patcher)
+            self._recipes.compute_dtype = patcher.model.get_dtype_inference()
+            stored = self.engine.stored()
+            self.engine.set_recipes(self._recipes.for_patches(stored, patcher.patches, patcher.weight_wrapper_patches))
+            self._patches_id = patcher.patches_uuid
+        reserved = int(comfy.model_management.extra_reserved_memory())
+        self.engine.load(settings.budget, settings.priority.name, auto_keep_free=reserved)
+
+    def _configure_ops(self, patcher: Any) -> None:
+        """Set each op's switches as the stock patcher of this ComfyUI would."""
+        for name, op in _ops(patcher.model):
+            op.comfy_cast_weights = self._dynamic or patcher.force_cast_weights or self._casts_natively.get(name, True)
+            op.comfy_force_cast_weights = patcher.force_cast_weights and not self._dynamic
+            op.weight_function = list(patcher.weight_wrapper_patches.get(f"{name}.weight", ()))
+            op.bias_function = list(patcher.weight_wrapper_patches.get(f"{name}.bias", ()))
+            for function in op.weight_function + op.bias_function:
+                if hasattr(function, "move_to"):
+                    function.move_to(device=patcher.load_device)
+
+
+def _ops(model: torch.nn.Module) -> list[tuple[str, Any]]:
+    return [(name, module) for name, module in model.named_modules() if hasattr(module, "comfy_cast_weights")]
+
+
+def _finish_loading(model: torch.nn.Module) -> None:
+    """Do what stock's copying would have done, for the few tensors that cannot simply stay as the file has them."""
+    with torch.inference_mode(False):
+        for module in model.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter.is_meta:  # The file lacks it. Stock has warned, and uses zeros.
+                    values = torch.zeros_like(parameter, device="cpu")
+                elif type(parameter) is torch.nn.Parameter and not parameter.is_contiguous():
+                    values = parameter.detach().contiguous()
+                else:
+                    continue
+                module._parameters[name] = torch.nn.Parameter(values, requires_grad=False)
+            for name, buffer in module.named_buffers(recurse=False):
+                dtype = getattr(module, f"{name}_comfy_model_dtype", buffer.dtype)
+                module._buffers[name] = buffer.to(dtype, copy=locate(buffer) is not None)

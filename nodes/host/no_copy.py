@@ -1,0 +1,61 @@
+"""Makes the stock loader adopt a checkpoint's tensors instead of copying them, through torch's own hooks."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+
+from ...offload_core.file_map import locate
+
+
+@contextlib.contextmanager
+def loading_without_copies() -> Iterator[None]:
+    thread = threading.get_ident()
+    hooks: dict[torch.nn.Module, Any] = {}
+
+    def on_parameter(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> Any:
+        if threading.get_ident() != thread or module in hooks:
+            return None
+        hooks[module] = module._register_load_state_dict_pre_hook(_assign_instead_of_copying)
+        # Nothing touches these pages, but Windows would charge the whole model to the page file for them.
+        if name == "weight" and _is_linear_op_being_built(module):
+            return torch.nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+        return None
+
+    registration = register_module_parameter_registration_hook(on_parameter)
+    try:
+        with torch.inference_mode(False), torch.no_grad(), _CopyOnWrite():
+            yield
+    finally:
+        registration.remove()
+        for hook in hooks.values():
+            hook.remove()
+
+
+def _is_linear_op_being_built(module: torch.nn.Module) -> bool:
+    """ComfyUI notes each parameter's type once the model is built, before it loads any."""
+    is_linear_op = isinstance(module, torch.nn.Linear) and hasattr(module, "comfy_cast_weights")
+    return is_linear_op and not hasattr(module, "weight_comfy_model_dtype")
+
+
+def _assign_instead_of_copying(state_dict: Any, prefix: str, local_metadata: dict[str, Any], *_: Any) -> None:
+    local_metadata["assign_to_params_buffers"] = True
+
+
+class _CopyOnWrite(TorchFunctionMode):
+    """Some key conversions write into the checkpoint's tensors, which on a read-only map would kill the process."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
+        if writes and args and type(args[0]) is torch.Tensor and locate(args[0]) is not None:
+            target = args[0]
+            whole = target if target._base is None else target._base
+            geometry = target.size(), target.stride(), target.storage_offset()
+            whole.data = whole.clone()
+            target.data = whole.as_strided(*geometry)
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,37 @@
+import folder_paths
+from comfy_api.latest import io
+
+from ..offload_core.handle import ENCODINGS
+from .host.loading import load_with_offload
+
+
+class LoadWithOffload(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        names = folder_paths.get_filename_list("diffusion_models")
+        return io.Schema(
+            node_id="SpillwayLoadWithOffload",
+            display_name="Load With Offload",
+            category="spillway",
+            description="Loads a diffusion model that may be larger than VRAM. What does not fit is streamed.",
+            inputs=[
+                io.Combo.Input(
+                    "model_name",
+                    options=names,
+                    default=names[0] if names else "",
+                    tooltip="A file in models/diffusion_models: any that Load Diffusion Model opens.",
+                ),
+                io.Combo.Input(
+                    "weights",
+                    options=list(ENCODINGS),
+                    default=ENCODINGS[0],
+                    tooltip="How the weights are kept. 'as stored' gives the same image as the stock loader.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="Use it like any model: with LoRAs, patches, ControlNets and samplers.")],
+        )
+
+    @classmethod
+    def execute(cls, model_name: str, weights: str = ENCODINGS[0]) -> io.NodeOutput:
+        path = folder_paths.get_full_path_or_raise("diffusion_models", model_name)
+        return io.NodeOutput(load_with_offload(path, model_name, weights))

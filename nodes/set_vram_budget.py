@@ -1,0 +1,43 @@
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..offload_core.allowance import Budget
+from ..offload_core.sizes import FORMS
+from .host.patcher import with_settings
+
+
+class SetVRAMBudget(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="SpillwaySetVRAMBudget",
+            display_name="Set VRAM Budget",
+            category="spillway",
+            description="Says how much memory a model gets. The image is the same under any budget.",
+            inputs=[
+                io.Model.Input("model", tooltip="A model from Load With Offload, with or without LoRAs."),
+                io.String.Input(
+                    "vram",
+                    default="auto",
+                    tooltip=f"The most VRAM for its weights: {FORMS}. 'auto' is what is free, less activations.",
+                ),
+                io.String.Input(
+                    "keep_free",
+                    default="auto",
+                    tooltip="VRAM left to other programs while the model runs, such as 2 GB. "
+                    "'auto' is what ComfyUI itself reserves.",
+                ),
+                io.String.Input(
+                    "ram",
+                    default="auto",
+                    tooltip="The most RAM to lock for streaming this model, such as 16 GB or 50%. "
+                    "'auto' is what is available, less room for the system.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The model under this budget.")],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, vram: str = "auto", keep_free: str = "auto", ram: str = "auto") -> io.NodeOutput:
+        return io.NodeOutput(with_settings(model, "Set VRAM Budget", budget=Budget.parse(vram, keep_free, ram)))

@@ -1,0 +1,55 @@
+"""What the benchmark runs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+SPILLWAY, DEFAULT, MMGP = "Spillway", "ComfyUI default", "mmgp"
+TEXT_TOKENS = 512
+STEPS = 8
+STEPS_TIMED = 5  # The last ones. Every contender has settled by then.
+
+IMAGES = {f"{pixels}x{pixels}": (1, 16, pixels // 8, pixels // 8) for pixels in (1024, 1536, 2048)}
+VIDEO = {"480p x 81": (1, 16, 21, 60, 104)}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One model, loaded once and sampled at each size. `free_gib` of None leaves the whole card free."""
+
+    name: str
+    model: str
+    latents: dict[str, tuple[int, ...]]
+    contenders: tuple[str, ...]
+    free_gib: int | None = None
+    lora: bool = False
+    vram: str = "auto"
+    resident_case: str | None = None  # The same work with everything in VRAM.
+    counts_memory: bool = False  # Empties torch's cache between steps, so its times mean nothing.
+
+
+BOTH = (SPILLWAY, DEFAULT)
+# The first case also gives the load time and the private RAM, so it meets each process fresh.
+CASES = (
+    Case("bf16", "flux", IMAGES, (*BOTH, MMGP), free_gib=8, resident_case="fits"),
+    Case("lora", "flux", IMAGES, BOTH, free_gib=8, lora=True, resident_case="lora-fits"),
+    Case("int8", "flux-int8", IMAGES, BOTH, free_gib=6, resident_case="int8-fits"),
+    Case("wan", "wan", VIDEO, (SPILLWAY,), vram="2 GB", resident_case="wan-fits"),
+    Case("fits", "flux", IMAGES, BOTH, resident_case="fits"),
+    Case("lora-fits", "flux", IMAGES, (DEFAULT,), lora=True),
+    Case("int8-fits", "flux-int8", IMAGES, (DEFAULT,)),
+    Case("wan-fits", "wan", VIDEO, (DEFAULT,)),
+    Case("budget", "flux", dict([next(iter(IMAGES.items()))]), (SPILLWAY,), vram="4 GB", counts_memory=True),
+)
+
+
+@dataclass
+class Result:
+    case: str
+    size: str
+    contender: str
+    first_step_seconds: float  # From the start of the run or, at a case's first size, of loading.
+    step_seconds: list[float]
+    digest: str
+    private_ram_bytes: int
+    vram_drop_bytes: int = 0
+    report: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,135 @@
+"""Runs in a process of its own: one contender, in a real ComfyUI, through its KSampler."""
+
+import dataclasses
+import gc
+import hashlib
+import itertools
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import comfy.memory_management
+import comfy.model_management
+import comfy.model_patcher
+import comfy.sample
+import comfy.sd
+import comfy.utils
+import psutil
+import torch
+from cases import DEFAULT, SPILLWAY, STEPS, TEXT_TOKENS, Case, Result
+
+from spillway.nodes.host.loading import load_with_offload
+from spillway.nodes.set_vram_budget import SetVRAMBudget
+from testbed.stand_in_nodes import random_conditioning
+
+_MMGP_BUDGET_MB = 4000
+
+
+def run_case(contender: str, case: Case, folder: Path) -> list[Result]:
+    with torch.inference_mode(contender in (SPILLWAY, DEFAULT)):
+        free_before = _free_vram()
+        started = time.perf_counter()
+        model = _load(contender, case, folder)
+        results = []
+        for size in case.latents:
+            results.append(_sample(model, contender, case, size, started, free_before))
+            started = time.perf_counter()
+    del model
+    comfy.model_management.unload_all_models()
+    gc.collect()
+    comfy.model_management.soft_empty_cache()
+    return results
+
+
+def _load(contender: str, case: Case, folder: Path) -> Any:
+    path = str(folder / f"{case.model}.safetensors")
+    if contender == SPILLWAY:
+        model = SetVRAMBudget.execute(load_with_offload(path), vram=case.vram)[0]
+    elif contender == DEFAULT:
+        model = comfy.sd.load_diffusion_model(path)
+    else:
+        model = _load_with_mmgp(path)
+    if case.lora:
+        lora = comfy.utils.load_torch_file(str(folder / "lora.safetensors"))
+        model = comfy.sd.load_lora_for_models(model, None, lora, 1.0, 0.0)[0]
+    return model
+
+
+class _LeftAlone(comfy.model_patcher.ModelPatcher):
+    """Keeps ComfyUI's memory manager away from a model that mmgp moves."""
+
+    def partially_load(self, *args: Any, **kwargs: Any) -> int:
+        return 0
+
+    def unpatch_model(self, *args: Any, **kwargs: Any) -> None:
+        return
+
+
+def _load_with_mmgp(path: str) -> Any:
+    from spillway.nodes.host.no_copy import loading_without_copies
+
+    with loading_without_copies():
+        stock = comfy.sd.load_diffusion_model(path)
+    from mmgp import offload
+
+    network = {"transformer": stock.model.diffusion_model}
+    stock.model.mmgp = offload.all(
+        network, pinnedMemory=True, quantizeTransformer=False, budgets={"*": _MMGP_BUDGET_MB}
+    )
+    torch.set_default_device(None)
+    return _LeftAlone(stock.model, stock.load_device, stock.offload_device)
+
+
+def _sample(model: Any, contender: str, case: Case, size: str, started: float, free_before: int) -> Result:
+    step_ends, drops = [], [0]
+
+    def after_step(*_: Any) -> None:
+        if model.load_device.type == "cuda":
+            torch.cuda.current_stream().synchronize()  # As a preview would.
+        step_ends.append(time.perf_counter())
+        if case.counts_memory:
+            drops.append(free_before - _free_vram())
+
+    latent = torch.zeros(case.latents[size])
+    noise, text = comfy.sample.prepare_noise(latent, 0), random_conditioning(model, 0, TEXT_TOKENS)
+    result = comfy.sample.sample(
+        model, noise, STEPS, 1.0, "euler", "simple", text, text, latent, callback=after_step, disable_pbar=True, seed=0
+    )
+    if not result.isfinite().all():
+        raise ArithmeticError(f"{contender} gave a result that is not finite, which would compare equal to any other.")
+    outcome = Result(
+        case=case.name,
+        size=size,
+        contender=contender,
+        first_step_seconds=step_ends[0] - started,
+        step_seconds=[end - start for start, end in itertools.pairwise(step_ends)],
+        digest=hashlib.sha256(result.numpy().tobytes()).hexdigest(),
+        private_ram_bytes=_private_ram(),
+        vram_drop_bytes=max(drops),
+        report=dataclasses.asdict(model.offloaded.handle.report()) if contender == SPILLWAY else {},
+    )
+    _finish_node()
+    return outcome
+
+
+def _finish_node() -> None:
+    """What ComfyUI's executor does after each node. Without it the default would start its next run handicapped."""
+    if comfy.memory_management.aimdo_enabled:
+        import comfy_aimdo.model_vbar
+
+        comfy.model_management.reset_cast_buffers()
+        comfy_aimdo.model_vbar.vbars_reset_watermark_limits()
+
+
+def _free_vram() -> int:
+    if comfy.model_management.get_torch_device().type != "cuda":
+        return 0
+    comfy.model_management.soft_empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def _private_ram() -> int:
+    """The whole process's RAM that no file backs."""
+    memory: Any = psutil.Process().memory_info()
+    return int(memory.private if sys.platform == "win32" else memory.rss - getattr(memory, "shared", 0))

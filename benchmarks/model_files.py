@@ -1,0 +1,43 @@
+"""Runs in a process of its own: writes the benchmark's models, and reads them into the page cache."""
+
+import dataclasses
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from cases import CASES, DEFAULT
+from contender import run_case
+
+from spillway.offload_core.sizes import MIB
+from testbed import checkpoints
+
+_LORA_RANK = 64
+_WAN_BLOCKS = 8
+
+
+def prepare(folder: Path, names: Collection[str], small: bool) -> None:
+    tiny_flux = checkpoints.flux_shapes(hidden=256, double=1, single=2)
+    flux = tiny_flux if small else checkpoints.flux_shapes()
+    wan = checkpoints.wan_shapes(256, 512, 2) if small else checkpoints.wan_shapes(blocks=_WAN_BLOCKS)
+    contents = {
+        "flux": checkpoints.random_weights(flux, torch.bfloat16),
+        "flux-int8": checkpoints.quantized(checkpoints.random_weights(flux, torch.bfloat16), "int8_tensorwise"),
+        "lora": checkpoints.random_lora(flux, _LORA_RANK),
+        "wan": checkpoints.random_weights(wan, torch.float16),
+        "warm-up": checkpoints.random_weights(tiny_flux, torch.bfloat16),
+    }
+
+    def provide(name: str) -> None:
+        path = folder / f"{name}.safetensors"
+        if not path.exists():
+            checkpoints.write(path, contents[name])
+        block = bytearray(16 * MIB)
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(block):
+                pass
+
+    with ThreadPoolExecutor() as writers:
+        list(writers.map(provide, {*names, "warm-up"}))
+    # So that the first contender does not pay for reading CUDA's libraries from disk.
+    run_case(DEFAULT, dataclasses.replace(CASES[0], model="warm-up", latents={"": (1, 16, 32, 32)}), folder)

@@ -1,0 +1,74 @@
+"""The results as Markdown tables."""
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+
+from cases import DEFAULT, MMGP, SPILLWAY, STEPS_TIMED, Case, Result
+
+_MIB, _GIB = 1 << 20, 1 << 30
+
+
+def render(cases: Sequence[Case], results: Sequence[Result], link_bytes_per_second: float | None) -> str:
+    found = {(result.case, result.size, result.contender): result for result in results}
+    steps = ["Case", "Size", SPILLWAY, "Default", MMGP, "All in VRAM", "Floor", "Over floor", "Speed-up", "Streamed"]
+    first = [
+        result for result in results if (result.case, result.size) == (cases[0].name, next(iter(cases[0].latents)))
+    ]
+    loads = (
+        [result.contender, f"{result.first_step_seconds:.1f} s", _gib(_peak_ram(result, results))] for result in first
+    )
+    budgets = (
+        [f"{nbytes / _MIB:,.0f} MiB" for nbytes in (each.report["budget_bytes"], each.report["peak_vram_bytes"], drop)]
+        for each in results
+        if (drop := each.vram_drop_bytes)
+    )
+    return "\n\n".join(
+        [
+            _table([*steps, "Equal to stock"], _step_rows(cases, found, link_bytes_per_second)),
+            _table([f"Case {cases[0].name}", "Load to end of first step", "Private RAM"], loads),
+            _table(["Budget", "Peak by Spillway's count", "Drop in the driver's free memory"], budgets),
+        ]
+    )
+
+
+def _step_rows(
+    cases: Sequence[Case], found: dict[tuple[str, str, str], Result], link_bytes_per_second: float | None
+) -> Iterator[list[str]]:
+    for case in cases:
+        for size in case.latents:
+            ours = found.get((case.name, size, SPILLWAY))
+            if ours is None or case.counts_memory:
+                continue
+            default, mmgp = (found.get((case.name, size, contender)) for contender in (DEFAULT, MMGP))
+            resident = found.get((case.resident_case or "", size, DEFAULT))
+            streamed, floor = ours.report["streamed_bytes_per_step"], None
+            if resident and link_bytes_per_second:
+                floor = max(_median(resident), streamed / link_bytes_per_second)
+            stock = {result.digest for result in (default, resident) if result}
+            yield [
+                case.name,
+                size,
+                *(f"{_median(result):.3f}" if result else "" for result in (ours, default, mmgp, resident)),
+                *((f"{floor:.3f}", f"{_median(ours) / floor:.3f} x") if floor else ("", "")),
+                f"{_median(default) / _median(ours):.3f} x" if default else "",
+                _gib(streamed),
+                "" if not stock else "yes" if stock == {ours.digest} else "NO",
+            ]
+
+
+def _median(result: Result) -> float:
+    return statistics.median(result.step_seconds[-STEPS_TIMED:])
+
+
+def _peak_ram(first: Result, results: Sequence[Result]) -> int:
+    return max(
+        each.private_ram_bytes for each in results if (each.case, each.contender) == (first.case, first.contender)
+    )
+
+
+def _gib(nbytes: int) -> str:
+    return f"{nbytes / _GIB:.1f} GiB"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))

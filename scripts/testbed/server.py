@@ -1,0 +1,103 @@
+"""ComfyUI's real server in a child process on loopback, with the pack installed as users install it."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import safetensors.torch
+import torch
+
+from .in_process import device_flags
+from .paths import comfyui_path, copy_pack
+
+Workflow = dict[str, dict[str, Any]]
+Answer = TypeVar("Answer")
+
+_LONGEST_WAIT_SECONDS = 3600
+_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class JobError(RuntimeError):
+    """ComfyUI refused a workflow, or the workflow failed or was cancelled."""
+
+
+class Server:
+    def __init__(self, base_directory: Path, flags: Sequence[str] = ()) -> None:
+        self.base_directory = base_directory
+        self.log_path = base_directory / "server.log"
+        copy_pack(base_directory / "custom_nodes" / "ComfyUI-Spillway 0.1")  # The folder may have any name.
+        shutil.copytree(Path(__file__).parent / "stand_in_nodes", base_directory / "custom_nodes" / "stand_in_nodes")
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        command = [sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
+        command += ["--base-directory", str(base_directory), "--database-url", "sqlite:///:memory:"]
+        with self.log_path.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, *device_flags(), *flags], cwd=comfyui_path(), stdout=log, stderr=subprocess.STDOUT
+            )
+
+    def __enter__(self) -> "Server":
+        try:
+            self.wait_for(self._answers)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def log(self) -> str:
+        return self.log_path.read_text(encoding="utf-8", errors="replace")
+
+    def request(self, route: str, body: Any = None) -> Any:
+        """GET the route, or POST the body to it."""
+        data = None if body is None else json.dumps(body).encode()
+        with _opener.open(self.url + route, data, timeout=60) as response:
+            return json.loads(response.read() or "null")
+
+    def models(self) -> list[dict[str, Any]]:
+        return list(self.request("/spillway/status")["models"])
+
+    def queue(self, workflow: Workflow, client_id: str | None = None) -> str:
+        try:
+            return str(self.request("/prompt", {"prompt": workflow, "client_id": client_id})["prompt_id"])
+        except urllib.error.HTTPError as error:
+            raise JobError(error.read().decode()) from None
+
+    def result(self, job: str) -> torch.Tensor:
+        """Wait for the job, and return the latent that its Save Latent node wrote."""
+        record = self.wait_for(lambda: self.request(f"/history/{job}").get(job))
+        if record["status"]["status_str"] != "success":
+            kind, details = record["status"]["messages"][-1]
+            raise JobError(details.get("exception_message", kind))
+        (saved,) = next(iter(record["outputs"].values()))["latents"]
+        path = self.base_directory / "output" / saved["subfolder"] / saved["filename"]
+        return safetensors.torch.load(path.read_bytes())["latent_tensor"]
+
+    def run(self, workflow: Workflow) -> torch.Tensor:
+        return self.result(self.queue(workflow))
+
+    def wait_for(self, probe: Callable[[], Answer | None]) -> Answer:
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        while not (answer := probe()):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"ComfyUI stopped or hangs. The end of its log:\n{self.log()[-3000:]}")
+            time.sleep(0.05)
+        return answer
+
+    def _answers(self) -> bool:
+        try:
+            return bool(self.request("/queue"))
+        except OSError:
+            return False

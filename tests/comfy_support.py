@@ -1,0 +1,83 @@
+"""Small generated models in real ComfyUI, sampled through its own KSampler."""
+
+import functools
+
+import comfy.model_management
+import comfy.sd
+import comfy.utils
+import nodes
+import torch
+
+from spillway.nodes.host.loading import load_with_offload
+from spillway.nodes.prioritize_model import PrioritizeModel
+from spillway.nodes.set_vram_budget import SetVRAMBudget
+from testbed import checkpoints
+from testbed.stand_in_nodes import random_conditioning
+
+DEVICE = comfy.model_management.get_torch_device()
+# On a GPU the model must span many 2 MiB pages for a budget to mean anything.
+FLUX = {"hidden": 768 if DEVICE.type == "cuda" else 256, "double": 2, "single": 4, "text_width": 256}
+FLOAT_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.float8_e4m3fn}
+
+
+class ModelFiles:
+    def __init__(self, folder):
+        self.folder = folder
+        self.flux_shapes = checkpoints.flux_shapes(**FLUX)
+        self.flux = functools.cache(self._flux)
+
+    def write(self, name, tensors):
+        return checkpoints.write(self.folder / f"{name}.safetensors", tensors)
+
+    def _flux(self, stored_as="bf16"):
+        weights = checkpoints.random_weights(self.flux_shapes, FLOAT_TYPES.get(stored_as, torch.bfloat16))
+        return self.write(stored_as, weights if stored_as in FLOAT_TYPES else checkpoints.quantized(weights, stored_as))
+
+    def lora(self, seed=0):
+        return {key: tensor.cpu() for key, tensor in checkpoints.random_lora(self.flux_shapes, rank=4, seed=seed)}
+
+
+def load_stock(path):
+    with torch.inference_mode():
+        return comfy.sd.load_diffusion_model(str(path))
+
+
+def load_ours(path):
+    with torch.inference_mode():
+        return load_with_offload(str(path))
+
+
+def with_lora(model, lora, strength=1.0):
+    with torch.inference_mode():
+        return comfy.sd.load_lora_for_models(model, None, dict(lora), strength, 0)[0]
+
+
+def with_budget(model, **sizes):
+    return SetVRAMBudget.execute(model, **sizes)[0]
+
+
+def with_priority(model, **choices):
+    return PrioritizeModel.execute(model, **choices)[0]
+
+
+def report(model):
+    return model.offloaded.handle.report()
+
+
+def at_residency(model, share):
+    """The model under a budget that keeps about this share of its weights resident; 0 is its smallest budget."""
+    with torch.inference_mode():
+        comfy.model_management.load_models_gpu([model])
+    now = report(model)
+    return with_budget(model, vram=now.minimum_bytes + int(share * now.weight_bytes))
+
+
+def sample(model, steps=3, side=8, cfg=1.0, condition=lambda conditioning: conditioning, sampler="euler"):
+    positive, negative = (condition(random_conditioning(model, seed, tokens=8)) for seed in (1, 2))
+    latent = {"samples": torch.zeros(1, 4, side, side)}
+    with torch.inference_mode():
+        result = nodes.common_ksampler(model, 0, steps, cfg, sampler, "simple", positive, negative, latent)[0][
+            "samples"
+        ]
+    assert result.isfinite().all()
+    return result

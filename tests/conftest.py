@@ -1,0 +1,51 @@
+"""Starts a real ComfyUI in this process. SPILLWAY_TEST_FLAGS adds launch flags, such as --disable-dynamic-vram."""
+
+import gc
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from testbed.in_process import import_checkout, start_comfyui
+from testbed.paths import CHECKOUT
+
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != CHECKOUT]
+BASE_DIRECTORY = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+streams = sys.stdout, sys.stderr
+start_comfyui(Path(BASE_DIRECTORY.name), os.environ.get("SPILLWAY_TEST_FLAGS", "").split())
+comfyui_streams = sys.stdout, sys.stderr  # They would close pytest's if they were dropped.
+sys.stdout, sys.stderr = streams
+import_checkout()
+gc.freeze()
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_models_left_over():
+    """Arbiters are shared by the process, so one test's models must be gone before the next."""
+    import comfy.model_management
+
+    comfy.model_management.unload_all_models()
+    comfy.model_management.interrupt_current_processing(False)
+    gc.collect()
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    from comfy_support import ModelFiles
+
+    return ModelFiles(tmp_path_factory.mktemp("models"))

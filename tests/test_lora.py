@@ -1,0 +1,165 @@
+import comfy.sd
+import comfy.weight_adapter
+import pytest
+import torch
+from comfy.cli_args import args
+from comfy_support import (
+    DEVICE,
+    FLUX,
+    at_residency,
+    load_ours,
+    load_stock,
+    report,
+    sample,
+    with_budget,
+    with_lora,
+    with_priority,
+)
+
+from testbed.checkpoints import random_tensor
+
+WIDTH = FLUX["hidden"]
+LAYER = "diffusion_model.double_blocks.1.img_attn.proj"
+UP, DOWN = (WIDTH, 4), (4, WIDTH)
+ADAPTERS = {
+    "lora": {"lora_up.weight": UP, "lora_down.weight": DOWN},
+    "dora": {"lora_up.weight": UP, "lora_down.weight": DOWN, "dora_scale": (WIDTH, 1)},
+    "loha": {"hada_w1_a": UP, "hada_w1_b": DOWN, "hada_w2_a": UP, "hada_w2_b": DOWN},
+    "lokr": {"lokr_w1": (8, 8), "lokr_w2": (WIDTH // 8, WIDTH // 8)},
+    "glora": {"a1.weight": UP, "a2.weight": DOWN, "b1.weight": UP, "b2.weight": DOWN},
+    "oft": {"oft_blocks": (WIDTH // 16, 16, 16)},
+    "boft": {"oft_blocks": (2, WIDTH // 16, 16, 16)},
+    "diff": {"diff": (WIDTH, WIDTH), "diff_b": (WIDTH,)},
+    "set": {"set_weight": (WIDTH, WIDTH)},
+}
+
+
+def tensors(layer, shapes, scale=0.1):
+    return {f"{layer}.{name}": random_tensor(name, shape, scale).cpu() for name, shape in shapes.items()}
+
+
+def stock_has_one_arithmetic():
+    """With dynamic VRAM off, stock on a GPU merges resident float weights in another precision than streamed ones."""
+    return DEVICE.type == "cpu" or not args.disable_dynamic_vram
+
+
+def assert_matches_stock(result, expected):
+    if stock_has_one_arithmetic():
+        assert torch.equal(result, expected)
+    else:
+        assert (result - expected).norm() < 0.02 * expected.norm()
+
+
+def one_result(model):
+    """The result at no, half and full residency, which must be the same."""
+    results = []
+    for share in (0, 0.5, 2):
+        results.append(sample(at_residency(model, share)))
+        assert report(model).peak_vram_bytes <= report(model).budget_bytes
+    assert torch.equal(results[0], results[1])
+    assert torch.equal(results[0], results[2])
+    return results[0]
+
+
+def test_the_adapters_here_are_all_that_comfyui_has():
+    assert {adapter.name for adapter in comfy.weight_adapter.adapters} <= ADAPTERS.keys()
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_every_adapter_kind(models, kind):
+    lora = {**tensors(LAYER, ADAPTERS[kind]), f"{LAYER}.alpha": torch.tensor(2.0)}
+    stock = load_stock(models.flux())
+    base, expected = sample(stock), sample(with_lora(stock, lora, 0.8))
+    result = one_result(with_lora(load_ours(models.flux()), lora, 0.8))
+    assert not torch.equal(expected, base)
+    assert_matches_stock(result, expected)
+
+
+def test_stacked_loras_on_slices_small_layers_and_either_side_of_our_nodes(models):
+    first = models.lora()
+    second = {
+        **tensors("transformer.transformer_blocks.0.attn.to_k", {"lora_B.weight": UP, "lora_A.weight": DOWN}),
+        **tensors("diffusion_model.single_blocks.0.norm.key_norm", {"diff": (128,)}),
+    }
+    stock = with_lora(with_lora(load_stock(models.flux()), first), second)
+    assert any(patch[3] is not None for patches in stock.patches.values() for patch in patches)
+    ours = with_lora(
+        with_priority(at_residency(with_lora(load_ours(models.flux()), first), 0.5), priority="high"), second
+    )
+    assert_matches_stock(sample(ours), sample(stock))
+    assert (report(ours).priority, report(ours).streamed_bytes_per_step > 0) == ("high", True)
+
+
+@pytest.mark.parametrize("share", [0.5, 2])
+def test_fault_4_base_lora_lora_base_where_the_lora_widens_the_input(models, share):
+    widening = tensors("diffusion_model.img_in", {"lora_B.weight": UP, "lora_A.weight": (4, 128)})
+    lora = {**models.lora(), **widening, "diffusion_model.img_in.reshape_weight": torch.tensor([WIDTH, 128])}
+    base = load_ours(models.flux())
+    patched = at_residency(with_lora(base, lora), share)
+    base = at_residency(base, share)
+    runs, widths = [], []
+    for model in (base, patched, patched, base):
+        runs.append(sample(model))
+        widths.append(model.model.diffusion_model.img_in.weight.shape[1])
+    assert widths == [64, 128, 128, 64]
+    assert torch.equal(runs[0], runs[3])
+    assert torch.equal(runs[1], runs[2])
+    assert torch.equal(runs[0], sample(load_stock(models.flux())))
+    assert_matches_stock(runs[1], sample(with_lora(load_stock(models.flux()), lora)))
+
+
+@pytest.mark.parametrize("quant_format", ["int8_tensorwise", "float8_e4m3fn"])
+def test_fault_5_a_quantized_model_with_a_lora_has_one_result(models, quant_format):
+    path, lora = models.flux(quant_format), models.lora()
+    assert torch.equal(one_result(with_lora(load_ours(path), lora)), sample(with_lora(load_stock(path), lora)))
+
+
+@pytest.mark.parametrize("stored_as", ["fp8", "float8_e4m3fn"])
+def test_fault_6_a_change_below_one_quantization_step_counts_and_survives_eviction(models, monkeypatch, stored_as):
+    monkeypatch.setattr(args, "fp8_e4m3fn_unet", stored_as == "fp8")
+    base, layer = load_ours(models.flux(stored_as)), "diffusion_model.single_blocks.0.linear1"
+    lora = {key: value for key, value in models.lora().items() if key.startswith(layer)}
+    patched = with_lora(base, lora, 0.1)
+    change = 0.1 * lora[f"{layer}.lora_up.weight"].float() @ lora[f"{layer}.lora_down.weight"].float()
+
+    def weight_after_sampling(model):
+        result, weight = sample(model), model.model.get_submodule(layer).weight
+        return result, (weight.dequantize() if stored_as != "fp8" else weight).float().cpu()
+
+    (_, before), (result, after) = weight_after_sampling(base), weight_after_sampling(patched)
+    assert change.abs().median() < before.abs().median() / 32  # Under half of a step of three mantissa bits.
+    assert ((after - before) * change).sum() / change.square().sum() == pytest.approx(1, abs=0.15)
+    patched.offloaded.handle.free_vram()
+    assert torch.equal(one_result(patched), result)
+
+
+def test_changing_a_lora_reloads_only_what_it_patches(models):
+    base = load_ours(models.flux())
+    sample(base)
+    sample(with_lora(base, tensors(LAYER, ADAPTERS["lora"])))
+    assert report(base).loaded_bytes == base.model.get_submodule(LAYER).weight.nbytes
+    assert report(base).ring_bytes == 0
+
+
+def test_bypass_lora_which_replaces_a_layers_forward(models):
+    def bypassed(model):
+        return comfy.sd.load_bypass_lora_for_models(model, None, models.lora(), 1.0, 0)[0]
+
+    ours = load_ours(models.flux())
+    base = sample(ours)
+    assert torch.equal(one_result(bypassed(ours)), sample(bypassed(load_stock(models.flux()))))
+    assert torch.equal(sample(with_budget(ours)), base)
+
+
+def test_weight_wrappers_never_touch_the_resident_weight(models):
+    def wrapped(model):
+        model = model.clone()
+        model.add_weight_wrapper(f"{LAYER}.weight", lambda weight: weight.mul_(3))
+        return model
+
+    stock, ours = wrapped(load_stock(models.flux())), load_ours(models.flux())
+    stock.model.get_submodule(LAYER).weight_function = []  # Stock would extend the list that all ops share.
+    base, expected = sample(ours), sample(stock)
+    assert not torch.equal(expected, base)
+    assert torch.equal(one_result(wrapped(ours)), expected)
+    assert torch.equal(sample(ours), base)

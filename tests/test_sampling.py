@@ -1,0 +1,241 @@
+"""Our model among ComfyUI's other parts: patches, ControlNet, cancel and its memory manager."""
+
+import logging
+import weakref
+
+import comfy.controlnet
+import comfy.hooks
+import comfy.ldm.flux.controlnet
+import comfy.model_management
+import comfy.utils
+import node_helpers
+import nodes
+import pytest
+import torch
+from comfy_extras.nodes_model_advanced import ModelSamplingFlux
+from comfy_support import (
+    DEVICE,
+    FLUX,
+    at_residency,
+    load_ours,
+    load_stock,
+    report,
+    sample,
+    with_budget,
+    with_lora,
+    with_priority,
+)
+from core_support import needs_gpu
+
+from spillway.nodes.host.model import reports
+from spillway.offload_core import BudgetTooSmallError
+from spillway.offload_core.sizes import MIB, format_size
+from testbed import checkpoints
+
+
+def in_block(model, action):
+    """Call `action` in the middle of the second double block of every step."""
+
+    def patch(attention, options):
+        if options["block_index"] == 1:
+            action()
+        return attention
+
+    model = model.clone()
+    model.set_model_attn1_output_patch(patch)
+    return model
+
+
+@pytest.fixture(scope="module")
+def expected(models):
+    return sample(load_stock(models.flux()))
+
+
+def test_model_patches_with_cfg(models):
+    def patched(model):
+        model = ModelSamplingFlux().patch(model, 2.0, 0.5, 64, 64)[0]
+        model.set_model_patch_replace(lambda inputs, _: inputs, "dit", "single_block", 1)
+        model.set_model_attn1_output_patch(lambda attention, _: attention * 0.5)
+        return model
+
+    ours, options = at_residency(load_ours(models.flux()), 0.4), {"cfg": 3.0, "sampler": "dpmpp_2m"}
+    base, result = sample(ours, **options), sample(patched(ours), **options)
+    assert torch.equal(result, sample(patched(load_stock(models.flux())), **options))
+    assert not torch.equal(result, base)
+    assert torch.equal(sample(ours, **options), base)
+
+
+def test_controlnet(models, expected):
+    config = checkpoints.flux_config(**{**FLUX, "single": 0})
+    shapes = checkpoints.shapes_of(comfy.ldm.flux.controlnet.ControlNetFlux, **config)
+    shapes = {name.replace("_norm.weight", "_norm.scale"): shape for name, shape in shapes.items()}  # As XLabs' are.
+    path = models.write("controlnet", checkpoints.random_weights(shapes, torch.bfloat16))
+    with torch.inference_mode():
+        control = comfy.controlnet.load_controlnet(str(path))
+    hint = torch.rand(1, 64, 64, 3, generator=torch.Generator().manual_seed(0))
+
+    def controlled(conditioning):
+        conditioning = node_helpers.conditioning_set_values(conditioning, {"guidance": 3.5})
+        return nodes.ControlNetApply().apply_controlnet(conditioning, control, hint, 1.0)[0]
+
+    result = sample(at_residency(load_ours(models.flux()), 0.4), condition=controlled)
+    assert torch.equal(result, sample(load_stock(models.flux()), condition=controlled))
+    assert not torch.equal(result, expected)
+
+
+@pytest.mark.parametrize("at_step", [1, 3])
+@pytest.mark.parametrize("error", [ZeroDivisionError, comfy.model_management.InterruptProcessingException])
+def test_fault_7_an_error_or_cancel_in_a_block(models, expected, error, at_step):
+    ours, steps = at_residency(load_ours(models.flux()), 0.5), []
+
+    def stop():
+        steps.append(None)
+        if len(steps) == at_step:
+            1 / 0 if error is ZeroDivisionError else comfy.model_management.interrupt_current_processing()
+
+    with pytest.raises(error):
+        sample(in_block(ours, stop))
+    assert report(ours).pinned_bytes == 0
+    assert torch.equal(sample(ours), expected)
+
+
+def test_fault_10_the_budget_is_lowered_and_then_the_latent_grows(models, expected):
+    ours = load_ours(models.flux())
+    assert torch.equal(sample(ours), expected)
+    minimum, whole = report(ours).minimum_bytes, report(ours).weight_bytes
+    assert report(ours).resident_bytes == whole
+    lowered = with_budget(ours, vram=format_size(minimum + whole // 4))
+    assert torch.equal(sample(lowered), expected)
+    assert report(ours).peak_vram_bytes <= report(ours).budget_bytes < whole
+    with pytest.raises(BudgetTooSmallError, match=format_size(minimum, round_up=True)):
+        sample(with_budget(ours, vram="100 KB"))
+    assert torch.equal(sample(lowered, side=16), sample(load_stock(models.flux()), side=16))
+    assert report(ours).peak_vram_bytes <= report(ours).budget_bytes < whole
+
+
+def test_out_of_memory_sheds_weights_and_runs_the_step_again(models, expected):
+    ours, steps = load_ours(models.flux()), []
+
+    def needs_room_in_the_second_step():
+        steps.append(None)
+        if len(steps) > 1 and report(ours).held_bytes > report(ours).weight_bytes // 2:
+            raise torch.OutOfMemoryError
+
+    assert torch.equal(sample(in_block(ours, needs_room_in_the_second_step)), expected)
+    assert len(steps) > 3
+    sample(ours)
+    assert report(ours).resident_bytes == report(ours).weight_bytes
+
+
+def test_out_of_memory_at_the_smallest_budget_says_so(models, expected):
+    def never_fits():
+        raise torch.OutOfMemoryError
+
+    ours = load_ours(models.flux())
+    with pytest.raises(torch.OutOfMemoryError, match="smallest budget"):
+        sample(in_block(ours, never_fits))
+    assert torch.equal(sample(ours), expected)
+
+
+@needs_gpu
+def test_a_real_out_of_memory_on_the_gpu(models, expected):
+    ours, attempts = load_ours(models.flux()), []
+    sample(ours)
+    torch.cuda.empty_cache()
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - 2048 * MIB, dtype=torch.uint8, device=DEVICE)
+
+    def needs_some_of_the_weights_memory():
+        if not attempts:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+            attempts.append(torch.cuda.mem_get_info()[0] + 40 * MIB)
+        attempts.append(None)
+        if len(attempts) < 4:
+            torch.empty(attempts[0], dtype=torch.uint8, device=DEVICE)
+
+    try:
+        assert torch.equal(sample(in_block(ours, needs_some_of_the_weights_memory)), expected)
+    finally:
+        del ballast
+        torch.cuda.empty_cache()
+    assert len(attempts) == 5
+
+
+def test_comfyui_gets_memory_back_from_the_lowest_priority_first(models, expected):
+    high = with_priority(load_ours(models.flux()), priority="high")
+    low = with_priority(load_ours(models.flux("fp16")), priority="low")
+    sample(high)
+    sample(low)
+    whole = high.loaded_size()
+    assert whole // 4 <= high.partially_unload(high.offload_device, whole // 4) < whole // 2
+    assert (high.loaded_size(), low.loaded_size() < whole) == (whole, True)
+    assert [each.name for each in reports()] == ["fp16.safetensors", "bf16.safetensors"]
+    comfy.model_management.unload_all_models()
+    assert high.loaded_size() == low.loaded_size() == 0
+    assert torch.equal(sample(high), expected)
+
+
+def test_comfyui_is_told_the_budget_and_not_the_files_size(models):
+    ours = at_residency(load_ours(models.flux()), 0.25)
+    comfy.model_management.unload_all_models()
+    told = ours.model_size()
+    sample(ours)
+    assert told == report(ours).budget_bytes < report(ours).weight_bytes
+
+
+@pytest.mark.parametrize(
+    ("after_use", "vram_kept", "ram_kept"), [("keep", 1, 1), ("free vram", 0, 1), ("free vram and ram", 0, 0)]
+)
+def test_after_use(models, expected, after_use, vram_kept, ram_kept):
+    ours = with_priority(at_residency(load_ours(models.flux()), 0.5), after_use=after_use)
+    for _ in range(2):
+        assert torch.equal(sample(ours), expected)
+        assert (report(ours).held_bytes > 0, report(ours).locked_ram_bytes > 0) == (vram_kept, ram_kept)
+
+
+def test_a_second_run_loads_nothing_and_settings_stay_with_their_clone(models):
+    ours = load_ours(models.flux())
+    with_priority(with_budget(ours, vram="100 KB"), priority="low")
+    sample(ours)
+    sample(ours.clone())
+    assert (report(ours).loaded_bytes, report(ours).priority) == (0, "normal")
+
+
+def test_loading_moves_the_progress_bar_and_the_run_logs_one_line(models, monkeypatch, caplog):
+    updates = []
+    monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda done, total, *_, **__: updates.append((done, total)))
+    ours = at_residency(load_ours(models.flux()), 0.5)
+    with caplog.at_level(logging.INFO):
+        sample(ours)
+    loading = [(done, total) for done, total in updates if total > MIB]
+    assert loading[0][0] < loading[-1][0] == loading[-1][1]
+    assert sum("bf16.safetensors" in message for message in caplog.messages) == 1
+
+
+def test_a_dropped_model_is_freed_at_once(models):
+    ours = with_lora(load_ours(models.flux()), models.lora())
+    sample(ours)
+    arbiter, model = ours.offloaded.engine.arbiter, weakref.ref(ours.model)
+    del ours
+    assert (model(), arbiter.held_bytes(), reports()) == (None, 0, [])
+
+
+def test_a_merge_reads_our_model_without_its_lora_twice(models):
+    def merged(load):
+        other = with_lora(load(models.flux("fp16")), models.lora())
+        sample(other)
+        model = load(models.flux()).clone()
+        model.add_patches(other.get_key_patches("diffusion_model.single_blocks.0.linear"), 0.5, 0.5)
+        return sample(model)
+
+    ours, stock = merged(load_ours), merged(load_stock)
+    assert (ours - stock).norm() < (1e-5 if DEVICE.type == "cpu" else 0.02) * stock.norm()
+
+
+def test_hook_loras_and_stock_models_are_refused_with_advice(models):
+    ours = load_ours(models.flux())
+    hooks = comfy.hooks.create_hook_lora(models.lora(), 1.0, 0.0)
+    with pytest.raises(RuntimeError, match="Load LoRA"):
+        sample(ours, condition=lambda conditioning: comfy.hooks.set_hooks_for_conditioning(conditioning, hooks))
+    with pytest.raises(TypeError, match="Load With Offload"):
+        with_budget(load_stock(models.flux()), vram="1 GB")

@@ -1,0 +1,103 @@
+"""Headless workflows through ComfyUI's real server."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+
+from spillway.offload_core.sizes import format_size
+from testbed.server import JobError, Server
+from testbed.workflows import EXAMPLE, headless_example, inputs_of, with_stock_loader
+
+MODEL = "flux (日本語).safetensors"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, models):
+    base = tmp_path_factory.mktemp("server")
+    folder = base / "models" / "diffusion_models"
+    folder.mkdir(parents=True)
+    (base / "models" / "loras").mkdir()
+    shutil.copy(models.flux(), folder / MODEL)
+    (folder / "short.safetensors").write_bytes(models.flux().read_bytes()[:-1024])
+    shutil.copy(models.write("lora", models.lora().items()), base / "models" / "loras")
+    with Server(base, os.environ.get("SPILLWAY_TEST_FLAGS", "").split()) as running:
+        assert running.models() == []
+        yield running
+
+
+@pytest.fixture
+def workflow(models):
+    return headless_example(MODEL, vram=format_size(models.flux().stat().st_size * 3 // 4), pixels=64, steps=3)
+
+
+def test_the_public_names(server):
+    inputs = {
+        "SpillwayLoadWithOffload": ("Load With Offload", ["model_name", "weights"]),
+        "SpillwaySetVRAMBudget": ("Set VRAM Budget", ["model", "vram", "keep_free", "ram"]),
+        "SpillwayPrioritizeModel": ("Prioritize Model", ["model", "priority", "after_use"]),
+    }
+    for node_id, (shown, names) in inputs.items():
+        info = server.request(f"/object_info/{node_id}")[node_id]
+        assert (info["display_name"], info["category"], info["input_order"]["required"]) == (shown, "spillway", names)
+        for name, (_, options) in info["input"]["required"].items():
+            assert options["tooltip"]
+            assert name == "model" or options["default"]
+
+
+def test_the_example_names_real_nodes_and_all_their_inputs(server):
+    for node in json.loads(EXAMPLE.read_text(encoding="utf-8")).values():
+        info = server.request(f"/object_info/{node['class_type']}")[node["class_type"]]
+        assert set(node["inputs"]) == set(info["input"]["required"])
+
+
+def test_the_example_equals_stock_and_reports_its_memory(server, workflow):
+    ours = server.run(workflow)
+    (status,) = server.models()
+    assert status["name"] == MODEL
+    assert 0 < status["resident_bytes"] < status["peak_vram_bytes"] <= status["budget_bytes"] < status["weight_bytes"]
+    assert status["streamed_bytes_per_step"] > 0
+    assert "waiting for weights" in server.log()
+    assert torch.equal(ours, server.run(with_stock_loader(workflow)))
+
+
+def test_a_lora_between_our_nodes_and_a_changed_budget(server, workflow):
+    base, budget = server.run(workflow), inputs_of(workflow, "SpillwaySetVRAMBudget")
+    lora = {"model": budget["model"], "lora_name": "lora.safetensors", "strength_model": 1.0}
+    workflow["lora"], budget["model"] = {"class_type": "LoraLoaderModelOnly", "inputs": lora}, ["lora", 0]
+    streamed = server.run(workflow)
+    budget["vram"] = "auto"
+    assert torch.equal(server.run(workflow), streamed)
+    assert not torch.equal(streamed, base)
+    assert server.models()[0]["resident_bytes"] == server.models()[0]["weight_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("node", "change", "message"),
+    [
+        ("SpillwayLoadWithOffload", {"model_name": "short.safetensors"}, r"short\.safetensors is cut short"),
+        ("SpillwaySetVRAMBudget", {"vram": "6,144 MB"}, "vram: '6,144 MB' is ambiguous"),
+        ("SpillwaySetVRAMBudget", {"vram": "0.1 MB"}, "smallest budget that runs it is"),
+    ],
+)
+def test_bad_input_names_its_cause(server, workflow, node, change, message):
+    inputs_of(workflow, node).update(change)
+    with pytest.raises(JobError, match=message):
+        server.run(workflow)
+
+
+def test_cancel_and_unload_leave_the_next_job_right(server, workflow):
+    expected = server.run(with_stock_loader(workflow))
+    inputs_of(workflow, "KSampler")["steps"] = 10000
+    job = server.queue(workflow)
+    server.wait_for(lambda: any(model["steps"] > 3 for model in server.models()))
+    server.request("/interrupt", {})
+    with pytest.raises(JobError, match="interrupted"):
+        server.result(job)
+    assert server.models()[0]["pinned_bytes"] == 0
+    server.request("/free", {"unload_models": True})
+    server.wait_for(lambda: server.models()[0]["held_bytes"] == 0)
+    inputs_of(workflow, "KSampler")["steps"] = 3
+    assert torch.equal(server.run(workflow), expected)

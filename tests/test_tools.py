@@ -1,0 +1,24 @@
+"""The demo and the benchmark run to their end. Their times are not judged here."""
+
+import subprocess
+import sys
+
+from testbed.paths import CHECKOUT
+
+
+def run(script, *arguments):
+    result = subprocess.run([sys.executable, CHECKOUT / script, *arguments], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout
+
+
+def test_the_demo_on_a_given_file(models):
+    printed = run("scripts/demo.py", "--model", models.flux("int8_tensorwise"), "--pixels", "64")
+    assert "int8_tensorwise.safetensors" in printed
+    assert "equal to the stock loader's" in printed
+
+
+def test_the_benchmark(tmp_path):
+    contenders = ["--contenders", "Spillway", "ComfyUI default"]
+    printed = run("benchmarks/sampling.py", "--small", "--folder", tmp_path, "--cases", "bf16", "fits", *contenders)
+    assert [line.endswith("| yes |") for line in printed.splitlines() if "| small |" in line] == [True, True]

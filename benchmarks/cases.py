@@ -5,11 +5,12 @@ from typing import Any
 
 SPILLWAY, DEFAULT, MMGP = "Spillway", "ComfyUI default", "mmgp"
 TEXT_TOKENS = 512
-STEPS = 8
-STEPS_TIMED = 5  # The last ones. Every contender has settled by then.
+STEPS = 10
+STEPS_TIMED = 7  # The last ones. Every contender has settled by then.
 
-IMAGES = {f"{pixels}x{pixels}": (1, 16, pixels // 8, pixels // 8) for pixels in (1024, 1536, 2048)}
-VIDEO = {"480p x 81": (1, 16, 21, 60, 104)}
+Latents = dict[str, tuple[int, ...]]
+IMAGES: Latents = {f"{pixels}x{pixels}": (1, 16, pixels // 8, pixels // 8) for pixels in (1024, 1536, 2048)}
+VIDEO: Latents = {"480p x 81": (1, 16, 21, 60, 104)}
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Case:
 
     name: str
     model: str
-    latents: dict[str, tuple[int, ...]]
+    latents: Latents
     contenders: tuple[str, ...]
     free_gib: int | None = None
     lora: bool = False

@@ -26,7 +26,7 @@ class SetVRAMBudget(io.ComfyNode):
                     "keep_free",
                     default="auto",
                     tooltip="VRAM left to other programs while the model runs, such as 2 GB. "
-                    "'auto' is what ComfyUI itself reserves.",
+                    "'auto' is a safety margin, or ComfyUI's --reserve-vram if that is set.",
                 ),
                 io.String.Input(
                     "ram",

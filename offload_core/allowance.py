@@ -10,9 +10,11 @@ from .errors import BudgetTooSmallError
 from .sizes import AUTO, MIB, Size, SizeLike, format_size, parse_size
 
 # Windows pages VRAM out silently when it runs short, so it gets a wider berth.
-DEFAULT_KEEP_FREE = (600 if sys.platform == "win32" else 400) * MIB
+DEFAULT_KEEP_FREE = (600 if sys.platform == "win32" else 256) * MIB
 # Free memory wanders by this much, and following it would move weights for nothing.
 _NOISE = 64 * MIB
+# A guess at the activations may be far too high, and must leave the ring room to overlap copies with compute.
+_LARGEST_GUESS_SHARE = 0.8
 _SMALLEST_RETREAT = 256 * MIB
 
 
@@ -78,9 +80,12 @@ class Allowance:
             if self._ceiling is not None and capacity > self._capacity:
                 self._ceiling += capacity - self._capacity
             self._capacity = capacity
-        # Scratch comes from torch, so a measurement includes it; but it is the budget that pays for it.
-        activations = max(0, self._activation_bytes - scratch_bytes) if self.is_measured else self._activation_bytes
-        return self._arbiter.pool(self._capacity, self.keep_free + activations)
+        if self.is_measured:
+            # Scratch comes from torch, so a measurement includes it; but it is the budget that pays for it.
+            activations = self._activation_bytes - scratch_bytes
+        else:
+            activations = min(self._activation_bytes, int((self._capacity - self.keep_free) * _LARGEST_GUESS_SHARE))
+        return self._arbiter.pool(self._capacity, self.keep_free + max(0, activations))
 
     def allowed(self, tenant: Tenant, pool: int, least_bytes: int) -> int:
         """The running model always gets its minimum."""

@@ -1,5 +1,6 @@
 """The `forward`s that an offloaded module runs under: one around the model, and one around each layer."""
 
+import copy
 import inspect
 import threading
 import weakref
@@ -70,6 +71,8 @@ class LayerForward(_Forward):
         if engine is None:
             return self._call_original(args, kwargs)
         if engine.step_thread != threading.get_ident():
+            if engine.step_thread is not None:
+                return self._call_beside_step(args, kwargs)
             with engine.part_of_step():
                 return self(*args, **kwargs)
         placeholder = self._table["weight"]
@@ -84,6 +87,12 @@ class LayerForward(_Forward):
             self._table["weight"] = placeholder
             engine.backend.pop_range()
             engine.server.release(lease)
+
+    def _call_beside_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Another thread is in a step and may be waiting for this call, so share nothing with it."""
+        twin: Any = copy.copy(self._module())
+        twin._parameters = {**self._table, "weight": self._weight.read()}
+        return type(twin).forward(twin, *args, **kwargs)
 
 
 def _autograd_keeps(weight: torch.Tensor, args: tuple[Any, ...]) -> bool:

@@ -133,9 +133,7 @@ class Offloaded:
     def free_ram(self) -> None:
         """Unlock and drop all host memory that the engine can get back from the weights' source."""
         with self._between_steps() as engine:
-            engine.streamer.drop_ring()
-            engine.host.release()
-            engine.placement.invalidate()
+            engine.free_ram()
             spans = (locate(piece.data) for weight in engine.parameters.sites for piece in weight.sources[0].pieces)
             for file_map in {span.file_map for span in spans if span is not None}:
                 file_map.leave_ram()

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 ROUTE_VARIABLE = "SPILLWAY_HOST_ROUTE"
 ROUTES = ("direct", "pinned")
-# Below this, one copy of a pinned duplicate beats the three copies that a span of the file can take.
+# Smaller tensors, such as scales, are pinned together and cross in one copy.
 _SMALLEST_DIRECT = 32 * KIB
 _SYSTEM_HEADROOM = 2 * GIB
 # Windows refuses to lock more than about half of the RAM.
@@ -93,7 +93,7 @@ class HostMemory:
         self._locker = _Locker(backend, allow_direct=route == "direct")
         self._locking: dict[Source, _Locking] = {}
         self._streaming: set[Source] = set()
-        self._closing: list[Future[None]] = []
+        self._being_unlocked: dict[Source, Future[None]] = {}
 
     def prepare(self, weights: Sequence[Weight], streamed: set[Weight]) -> None:
         """Start locking the weights that will cross the link, in the order given, as far as the RAM budget goes."""
@@ -109,6 +109,8 @@ class HostMemory:
         if sum(source.nbytes for source in surplus) > room:
             self._unlock(surplus)
             self._finish_closing()
+        # Pages that are still being unlocked cannot be locked again.
+        wait([job for source, job in self._being_unlocked.items() if source in wanted])
         if self._locker.allow_pinned:
             self._unlock([source for source in self._streaming if self._was_refused(source)])
         for source, label in sources:
@@ -146,16 +148,16 @@ class HostMemory:
         self._finish_closing()
 
     def _unlock(self, sources: Iterable[Source]) -> None:
-        self._closing = [job for job in self._closing if not job.done()]
+        self._being_unlocked = {source: job for source, job in self._being_unlocked.items() if not job.done()}
         for source in sources:
             job = self._locking.pop(source).job
             self.locked_bytes -= source.nbytes
             if not job.cancel():
-                self._closing.append(_workers.submit(_close, job))
+                self._being_unlocked[source] = _workers.submit(_close, job)
 
     def _finish_closing(self) -> None:
-        wait(self._closing)
-        self._closing.clear()
+        wait(self._being_unlocked.values())
+        self._being_unlocked.clear()
 
     def _was_refused(self, source: Source) -> bool:
         locking = self._locking.get(source)

@@ -1,11 +1,12 @@
 """The controls that a host application needs beyond the public handle's."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping
 
 import torch
 
-from .allowance import Budget
+from .allowance import DEFAULT_KEEP_FREE, Budget
 from .arbiter import Priority
 from .handle import Offloaded
 from .weight import Recipe
@@ -25,6 +26,17 @@ class Hosted:
     def held_bytes(self) -> int:
         return self._engine.residents.vbar.held_bytes
 
+    @property
+    def is_in_step(self) -> bool:
+        """Whether the caller is inside the model's own forward."""
+        return self._engine.step_thread == threading.get_ident()
+
+    def step(self) -> contextlib.AbstractContextManager[None]:
+        return self._engine.step()
+
+    def serves(self, module: torch.nn.Module, name: str) -> bool:
+        return (id(module._parameters), name) in self._engine.parameters.weight_at
+
     def stored(self) -> dict[str, torch.Tensor]:
         return {weight.name: weight.stored for weight in self._engine.parameters.sites}
 
@@ -36,11 +48,11 @@ class Hosted:
         with self._handle._between_steps() as engine:
             engine.set_recipes(recipes)
 
-    def load(self, budget: Budget, priority: str, auto_keep_free: int) -> None:
+    def load(self, budget: Budget, priority: str, auto_keep_free: int | None) -> None:
         """Take these settings, load the small tensors and start reading the rest."""
         with self._handle._between_steps() as engine:
             engine.workspace.survey()
-            engine.allowance.auto_keep_free = auto_keep_free
+            engine.allowance.auto_keep_free = DEFAULT_KEEP_FREE if auto_keep_free is None else auto_keep_free
             engine.set_priority(Priority.named(priority))
             engine.set_budget(budget)
             engine.prepare()

@@ -1,10 +1,8 @@
 """Host bytes that the device can copy from without the CPU: in the file's own map, or in a pinned copy."""
 
 import ctypes
-import itertools
 import mmap
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -12,55 +10,10 @@ import torch
 
 from .backends import Backend
 from .backends.base import Piece
-from .file_map import FileMap, FileSpan
+from .file_map import FileSpan
 from .sizes import align_up
 
 _PAGE = mmap.PAGESIZE
-
-
-class _Chunk:
-    """Whole pages of a file, registered with the driver for as long as anyone uses them."""
-
-    def __init__(self, backend: Backend, file_map: FileMap, start: int, end: int) -> None:
-        self._backend = backend
-        self._file_map = file_map
-        self._pages = file_map.link_view[start:end]
-        self._nbytes = end - start
-        self._users = 0
-        self._lock = threading.RLock()
-
-    def acquire(self) -> bool:
-        with self._lock:
-            if not self._users:
-                # Fault the pages in here, in parallel with other workers, and not under the driver's lock.
-                self._pages[::_PAGE].max()
-                if not self._backend.register(self._pages.data_ptr(), self._nbytes, read_only=True):
-                    return False
-            self._users += 1
-            return True
-
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._backend.unregister(self._pages.data_ptr())
-
-
-_chunks: weakref.WeakValueDictionary[tuple[Backend, int, int], _Chunk] = weakref.WeakValueDictionary()
-_chunks_lock = threading.Lock()
-
-
-def _chunk(backend: Backend, file_map: FileMap, start: int, end: int) -> _Chunk:
-    with _chunks_lock:
-        return _chunks.setdefault((backend, file_map.address + start, end), _Chunk(backend, file_map, start, end))
-
-
-def chunk_edges(start: int, end: int) -> list[int]:
-    """Page boundaries that cut a range into its own pages and the pages that it may share with neighbours.
-
-    The driver refuses to register a page twice, and refuses a copy that spans two registrations.
-    """
-    return sorted({start - start % _PAGE, align_up(start, _PAGE), end - end % _PAGE, align_up(end, _PAGE)})
 
 
 class LockedPieces:
@@ -76,15 +29,17 @@ class LockedPieces:
     def add_mapped(self, piece: Piece, span: FileSpan) -> bool:
         """Lock a piece where it lies in its file. False means that the driver refused."""
         start, end = span.offset, span.offset + piece.data.numel()
-        cuts = list(itertools.pairwise(chunk_edges(start, end)))
-        for low, high in cuts:
-            chunk = _chunk(self._backend, span.file_map, low, high)
-            if not chunk.acquire():
-                return False
-            self._undo.append(chunk.release)
-        for low, high in cuts:
-            first, last = max(low, start), min(high, end)
-            self.pieces.append(Piece(piece.offset + first - start, span.file_map.link_view[first:last]))
+        low, high = start - start % _PAGE, align_up(end, _PAGE)
+        backend, view = self._backend, span.file_map.claim(low, high)
+        if view is None:
+            return False
+        self._undo.append(lambda: view.claimed.discard((low, high)))
+        # Fault the pages in here, in parallel with other workers, and not under the driver's lock.
+        view.data[low:high:_PAGE].max()
+        if not backend.register(view.data.data_ptr() + low, high - low, read_only=True):
+            return False
+        self._undo.append(lambda: backend.unregister(view.data.data_ptr() + low))
+        self.pieces.append(Piece(piece.offset, view.data[start:end]))
         return True
 
     def add_pinned(self, pieces: Sequence[Piece]) -> bool:

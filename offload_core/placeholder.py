@@ -14,8 +14,6 @@ from .serving import Lease
 from .weight import Weight
 
 _ALIASING_OPS = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
-# An address handed out must stay valid for the kernel that it was asked for.
-_COPIES_KEPT_FOR_ADDRESSES = 8
 
 
 class Lender(Protocol):
@@ -24,10 +22,6 @@ class Lender(Protocol):
     def lending(
         self, weights: Sequence[Weight], keep_others: bool = False
     ) -> contextlib.AbstractContextManager[list[Lease]]: ...
-
-
-def new_copy_keeper() -> deque[torch.Tensor]:
-    return deque(maxlen=_COPIES_KEPT_FOR_ADDRESSES)
 
 
 def private_lease(weight: Weight) -> Lease:

@@ -1,6 +1,7 @@
 """A model's device memory outside its VBAR: the ring, and the small tensors that never stream."""
 
 import weakref
+from collections import deque
 
 import torch
 
@@ -11,6 +12,8 @@ from .streamer import Streamer
 from .weight import Weight
 
 _TORCH_BLOCK = 512
+# An address handed out between steps must stay valid for the kernel that it was asked for.
+_COPIES_KEPT_FOR_ADDRESSES = 8
 
 
 class Workspace:
@@ -20,6 +23,7 @@ class Workspace:
         self.small_bytes = 0
         self.small_data_bytes = 0
         self.is_loaded = False
+        self.copies_in_use: deque[torch.Tensor] = deque(maxlen=_COPIES_KEPT_FOR_ADDRESSES)
         self._root = weakref.ref(root)
         self._device = device
         self._parameters = parameters
@@ -65,6 +69,7 @@ class Workspace:
         self._loaded.discard(weight)
 
     def drop_buffers(self) -> None:
+        self.copies_in_use.clear()
         self._streamer.drop_ring()
 
     def drop_all(self) -> None:

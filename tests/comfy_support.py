@@ -37,9 +37,9 @@ class ModelFiles:
         return {key: tensor.cpu() for key, tensor in checkpoints.random_lora(self.flux_shapes, rank=4, seed=seed)}
 
 
-def load_stock(path):
+def load_stock(path, **options):
     with torch.inference_mode():
-        return comfy.sd.load_diffusion_model(str(path))
+        return comfy.sd.load_diffusion_model(str(path), **options)
 
 
 def load_ours(path):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -78,6 +79,15 @@ def test_a_submodule_runs_by_itself(device):
     assert torch.equal(model(x), twin(x))
     assert torch.equal(model.blocks[3](x), twin.blocks[3](x))
     assert torch.equal(model(x), twin(x))
+
+
+def test_a_forward_may_wait_for_a_layer_on_another_thread(device):
+    model, twin, x = make_stack(device)
+    offload_to_minimum(model, device)
+    with ThreadPoolExecutor(1) as helper:
+        block = model.blocks[2]
+        block.forward = lambda x: helper.submit(type(block).forward, block, x).result(timeout=60)
+        assert torch.equal(model(x), twin(x))
 
 
 READS = {

@@ -1,17 +1,13 @@
-import itertools
 import mmap
 
 import pytest
 import safetensors.torch
 import torch
 from core_support import make_stack, size_of
-from hypothesis import given
-from hypothesis import strategies as st
 
 from spillway.offload_core import offload
 from spillway.offload_core.backends import backend_for
 from spillway.offload_core.checkpoint import open_checkpoint
-from spillway.offload_core.locked_pages import chunk_edges
 
 
 class Driver:
@@ -102,20 +98,11 @@ def test_ram_caps_what_is_locked(mapped, driver, device):
     handle = run_until_settled(mapped, device, ram=ram)
     assert ram / 2 < handle.report().locked_ram_bytes <= ram
     assert driver.bytes_locked(in_file=True) + driver.bytes_locked(in_file=False) <= ram + 48 * mmap.PAGESIZE
+    handle.rebudget(ram="1 KB")
+    assert driver.locked == {}
 
 
 def test_an_unknown_route_is_refused(monkeypatch):
     monkeypatch.setenv("SPILLWAY_HOST_ROUTE", "carrier pigeon")
     with pytest.raises(ValueError, match=r"SPILLWAY_HOST_ROUTE.*direct, pinned"):
         offload(torch.nn.Linear(8, 8), "cpu")
-
-
-@given(st.lists(st.integers(0, 20 * mmap.PAGESIZE), min_size=2, max_size=8, unique=True).map(sorted))
-def test_neighbouring_ranges_share_whole_chunks_or_none(bounds):
-    chunks = set()
-    for start, end in itertools.pairwise(bounds):
-        edges = chunk_edges(start, end)
-        assert edges[0] <= start < end <= edges[-1]
-        assert all(edge % mmap.PAGESIZE == 0 for edge in edges)
-        chunks.update(itertools.pairwise(edges))
-    assert all(first[1] <= second[0] for first, second in itertools.pairwise(sorted(chunks)))

@@ -65,7 +65,7 @@ def test_the_adapters_here_are_all_that_comfyui_has():
     assert {adapter.name for adapter in comfy.weight_adapter.adapters} <= ADAPTERS.keys()
 
 
-@pytest.mark.parametrize("kind", ADAPTERS)
+@pytest.mark.parametrize("kind", [kind for kind in ADAPTERS if "oft" not in kind])
 def test_every_adapter_kind(models, kind):
     lora = {**tensors(LAYER, ADAPTERS[kind]), f"{LAYER}.alpha": torch.tensor(2.0)}
     stock = load_stock(models.flux())
@@ -73,6 +73,49 @@ def test_every_adapter_kind(models, kind):
     result = one_result(with_lora(load_ours(models.flux()), lora, 0.8))
     assert not torch.equal(expected, base)
     assert_matches_stock(result, expected)
+
+
+@pytest.mark.parametrize("kind", ["oft", "boft"])
+def test_orthogonal_adapters_work_in_bf16_as_when_stock_merges_them(models, monkeypatch, kind):
+    monkeypatch.setattr(args, "bf16_unet", True)
+    lora = {**tensors(LAYER, ADAPTERS[kind]), f"{LAYER}.alpha": torch.tensor(2.0)}
+    stock = load_stock(models.flux(), disable_dynamic=True)
+    base, expected = sample(stock), sample(with_lora(stock, lora, 0.8))
+    assert not torch.equal(expected, base)
+    assert torch.equal(one_result(with_lora(load_ours(models.flux()), lora, 0.8)), expected)
+
+
+def test_out_of_memory_inside_an_adapter_is_retried_and_not_swallowed(models):
+    ours = with_lora(load_ours(models.flux()), models.lora())
+    expected, products = sample(ours), []
+    ours.offloaded.handle.free_vram()
+
+    class FailsOnce(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.mm:
+                products.append(None)
+                if len(products) == 3:
+                    raise torch.OutOfMemoryError
+            return func(*args, **(kwargs or {}))
+
+    with FailsOnce():
+        assert torch.equal(sample(ours), expected)
+    assert len(products) > 3
+
+
+@pytest.mark.parametrize("stored_as", ["bf16", "int8_tensorwise"])
+def test_a_saved_model_gives_the_image_of_the_patched_one(models, tmp_path, stored_as):
+    ours = at_residency(with_lora(load_ours(models.flux(stored_as)), models.lora()), 0.5)
+    with torch.inference_mode():
+        comfy.sd.save_checkpoint(str(tmp_path / "saved.safetensors"), ours)
+    assert torch.equal(sample(load_stock(tmp_path / "saved.safetensors")), sample(ours))
+
+
+def test_a_lora_on_a_layer_that_another_node_replaced_is_refused(models):
+    ours = with_lora(load_ours(models.flux()), models.lora())
+    ours.add_object_patch(LAYER, torch.nn.Linear(WIDTH, WIDTH))
+    with pytest.raises(RuntimeError, match=f"replaced {LAYER}"):
+        sample(ours)
 
 
 def test_stacked_loras_on_slices_small_layers_and_either_side_of_our_nodes(models):
@@ -152,14 +195,14 @@ def test_bypass_lora_which_replaces_a_layers_forward(models):
 
 
 def test_weight_wrappers_never_touch_the_resident_weight(models):
-    def wrapped(model):
+    def wrapped(model, multiply):
         model = model.clone()
-        model.add_weight_wrapper(f"{LAYER}.weight", lambda weight: weight.mul_(3))
+        model.add_weight_wrapper(f"{LAYER}.weight", lambda weight: multiply(weight, 3))
         return model
 
-    stock, ours = wrapped(load_stock(models.flux())), load_ours(models.flux())
+    stock, ours = wrapped(load_stock(models.flux()), torch.mul), load_ours(models.flux())
     stock.model.get_submodule(LAYER).weight_function = []  # Stock would extend the list that all ops share.
     base, expected = sample(ours), sample(stock)
     assert not torch.equal(expected, base)
-    assert torch.equal(one_result(wrapped(ours)), expected)
+    assert torch.equal(one_result(wrapped(ours, torch.Tensor.mul_)), expected)
     assert torch.equal(sample(ours), base)

@@ -127,6 +127,53 @@ def test_out_of_memory_sheds_weights_and_runs_the_step_again(models, expected):
     assert report(ours).resident_bytes == report(ours).weight_bytes
 
 
+def test_out_of_memory_before_the_model_is_reached_ends_too(models):
+    def never_fits(*_):
+        raise torch.OutOfMemoryError
+
+    ours = load_ours(models.flux())
+    ours.set_model_unet_function_wrapper(never_fits)
+    with pytest.raises(torch.OutOfMemoryError, match="smallest budget"):
+        sample(ours)
+
+
+@pytest.mark.parametrize("reloads", [True, False])
+def test_a_patch_may_call_the_memory_manager_inside_the_forward(models, expected, reloads):
+    def make_room_as_for_a_vae():
+        loaded = comfy.model_management.loaded_models(only_currently_used=True)
+        comfy.model_management.unload_all_models()
+        if reloads:
+            comfy.model_management.load_models_gpu(loaded)
+
+    ours = in_block(at_residency(load_ours(models.flux()), 0.5), make_room_as_for_a_vae)
+    assert torch.equal(sample(ours), expected)
+    assert (ours.loaded_size() > 0) == reloads
+    comfy.model_management.unload_all_models()
+    assert ours.loaded_size() == 0
+
+
+def test_a_patch_that_replaces_the_networks_forward_still_streams_ahead(models, expected):
+    ours = at_residency(load_ours(models.flux()), 0.5)
+    network = ours.model.diffusion_model
+    ours.add_object_patch("diffusion_model.forward", type(network).forward.__get__(network))
+    assert torch.equal(sample(ours), expected)
+    assert (report(ours).steps, bool(ours.offloaded.handle._engine.streamer._ahead)) == (3, True)
+
+
+def test_a_stock_model_may_run_under_our_models_options(models, expected):
+    stock = load_stock(models.flux())
+    for kind in ("calc_cond_batch", "apply_model"):
+        stock.wrappers[kind] = load_ours(models.flux()).wrappers[kind]
+    assert torch.equal(sample(stock), expected)
+
+
+def test_another_device_is_refused(models):
+    ours = load_ours(models.flux())
+    ours.load_device = torch.device("cuda", 7)
+    with pytest.raises(RuntimeError, match="not on cuda:7"):
+        ours.partially_load(ours.load_device)
+
+
 def test_out_of_memory_at_the_smallest_budget_says_so(models, expected):
     def never_fits():
         raise torch.OutOfMemoryError

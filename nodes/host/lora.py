@@ -10,7 +10,8 @@ import comfy.model_management
 import comfy.utils
 import torch
 from comfy.quant_ops import QuantizedTensor
-from comfy.weight_adapter import WeightAdapterBase
+from comfy.weight_adapter import BOFTAdapter, OFTAdapter, WeightAdapterBase
+from torch.overrides import TorchFunctionMode
 
 
 class Arithmetic(NamedTuple):
@@ -46,7 +47,11 @@ class PatchList:
         if isinstance(values, QuantizedTensor):
             values = values.dequantize()
         patches = self._with_operands(lambda _: next(arrived))
-        values = comfy.lora.calculate_weight(patches, values, self._key, intermediate_dtype=product_dtype)
+        try:
+            with _OutOfMemoryEscapes():
+                values = comfy.lora.calculate_weight(patches, values, self._key, intermediate_dtype=product_dtype)
+        except _Escape:
+            raise torch.OutOfMemoryError(f"Out of memory while patching {self._key}.") from None
         # Seeded rounding keeps, on average, a change that is smaller than one quantization step.
         if isinstance(weight, QuantizedTensor):
             values = weight.requantize_from_float(values, scale="recalculate", stochastic_rounding=seed)
@@ -63,6 +68,27 @@ class PatchList:
             patch if isinstance(patch[1], list) else (patch[0], _swap_tensors(patch[1], swap), *patch[2:])
             for patch in self._patches
         ]
+
+
+class _Escape(BaseException):
+    pass
+
+
+class _OutOfMemoryEscapes(TorchFunctionMode):
+    """Stock's adapters log any Exception and return the weight unpatched, which could then stay resident."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except Exception as error:
+            if comfy.model_management.is_oom(error):
+                raise _Escape from None
+            raise
+
+
+def needs_float32_products(patches: Sequence[Any]) -> bool:
+    """The orthogonal adapters invert a matrix in float32. In any other type stock's on-the-fly path drops them."""
+    return any(isinstance(patch[1], OFTAdapter | BOFTAdapter) for patch in patches)
 
 
 def _swap_tensors(value: Any, swap: Callable[[torch.Tensor], torch.Tensor]) -> Any:

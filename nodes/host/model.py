@@ -6,6 +6,7 @@ from typing import Any
 
 import comfy.model_management
 import torch
+from comfy.cli_args import args
 
 from ...offload_core import offload
 from ...offload_core.file_map import locate
@@ -32,6 +33,8 @@ class OffloadedModel:
         self.handle = offload(model, device, weights=weights, name=name, entry=model.get_submodule("diffusion_model"))
         self.engine = Hosted(self.handle)
         self.engine.set_recipes(self._recipes.for_patches(self.engine.stored(), {}, {}))
+        self.unload_was_put_off = False
+        self._device = device
         self._dynamic = dynamic
         self._patches_id: Any = None
         self._casts_natively = {name: op.comfy_cast_weights for name, op in _ops(model)}
@@ -40,6 +43,26 @@ class OffloadedModel:
 
     def load(self, patcher: Any, settings: Settings) -> None:
         """Make the shared model the one that this clone describes."""
+        if torch.device(patcher.load_device) != self._device:
+            raise RuntimeError(
+                f"A model from Load With Offload runs on the device that it was loaded for, {self._device}, "
+                f"and not on {patcher.load_device}. Choose the device with ComfyUI's --cuda-device option."
+            )
+        self.unload_was_put_off = False
+        # Some model patches run a VAE inside the forward, and then load again whatever was loaded.
+        if self.engine.is_in_step and patcher.patches_uuid == self._patches_id:
+            return
+        self._refuse_patches_on_swapped_layers(patcher)
+        self.use_patches(patcher)
+        reserved = None if args.reserve_vram is None else int(comfy.model_management.extra_reserved_memory())
+        self.engine.load(settings.budget, settings.priority.name, auto_keep_free=reserved)
+
+    def unload(self) -> None:
+        self.unload_was_put_off = self.engine.is_in_step
+        if not self.unload_was_put_off:
+            self.handle.free_vram()
+
+    def use_patches(self, patcher: Any) -> None:
         if patcher.patches_uuid != self._patches_id:
             self._patches_id = None
             self._configure_ops(patcher)
@@ -47,8 +70,17 @@ class OffloadedModel:
             stored = self.engine.stored()
             self.engine.set_recipes(self._recipes.for_patches(stored, patcher.patches, patcher.weight_wrapper_patches))
             self._patches_id = patcher.patches_uuid
-        reserved = int(comfy.model_management.extra_reserved_memory())
-        self.engine.load(settings.budget, settings.priority.name, auto_keep_free=reserved)
+
+    def _refuse_patches_on_swapped_layers(self, patcher: Any) -> None:
+        if not (patcher.object_patches and patcher.patches):
+            return
+        for path, module in patcher.model.named_modules():
+            for name, _ in module.named_parameters(recurse=False):
+                if f"{path}.{name}" in patcher.patches and not self.engine.serves(module, name):
+                    raise RuntimeError(
+                        f"Another node has replaced {path}, which a LoRA also changes. Load With Offload cannot "
+                        "combine the two: leave one out, or load this model with Load Diffusion Model."
+                    )
 
     def _configure_ops(self, patcher: Any) -> None:
         """Set each op's switches as the stock patcher of this ComfyUI would."""

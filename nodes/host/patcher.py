@@ -86,7 +86,7 @@ class SpillwayPatcher(ModelPatcher):
         # The base class would move the whole model. Host state and the plan stay, for a quick return.
         super().unpatch_model(None, False, *args, **kwargs)
         if unpatch_weights:
-            self.offloaded.handle.free_vram()
+            self.offloaded.unload()
             self.model.device = self.offload_device
 
     def patch_hook_weight_to_device(self, *args: Any, **kwargs: Any) -> None:
@@ -99,10 +99,16 @@ class SpillwayPatcher(ModelPatcher):
         with self.offloaded.engine.showing_stored():
             return super().get_key_patches(*args, **kwargs)
 
+    def model_state_dict_for_saving(self, model: Any = None, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
+        """The weights exactly as a sampler would use them."""
+        self.offloaded.use_patches(self)
+        state = (self.model if model is None else model).state_dict()
+        return {key: tensor.to("cpu", copy=True) for key, tensor in state.items()}
+
     def patch_weight_to_device(
         self, key: str, device_to: Any = None, inplace_update: bool = False, return_weight: bool = False, **kwargs: Any
     ) -> Any:
-        """Saving asks for each patched weight. The engine applies patches itself, so nothing is ever written."""
+        """The engine applies patches itself, so nothing is ever written."""
         if not return_weight:
             return None
         with self.offloaded.engine.showing_stored():

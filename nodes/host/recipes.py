@@ -9,7 +9,7 @@ from comfy.quant_ops import QuantizedTensor
 
 from ...offload_core.layout import Layout
 from ...offload_core.weight import Patch, Recipe
-from .lora import Arithmetic, PatchList
+from .lora import Arithmetic, PatchList, needs_float32_products
 
 # Dynamic VRAM loads an op up to this size once, with its patches merged and in the file's own type.
 _LARGEST_PRELOADED_OP = 16 * 1024
@@ -72,7 +72,8 @@ class RecipeBook:
         new_shape: tuple[int, ...] | None,
     ) -> Patch:
         # With dynamic VRAM off, stock requantizes only when it merges.
-        if on_the_fly and (self._dynamic or not _is_quantized(tensor, dtype)):
+        merges = needs_float32_products(patches) or (_is_quantized(tensor, dtype) and not self._dynamic)
+        if on_the_fly and not merges:
             arithmetic = Arithmetic.on_the_fly(key, dtype if dtype == torch.float32 else self.compute_dtype)
         else:
             arithmetic = Arithmetic.merged(key, self._device)

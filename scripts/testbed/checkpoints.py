@@ -26,6 +26,8 @@ _QUANTIZE_OPTIONS: dict[str, dict[str, Any]] = {
     "float8_e5m2": {"scale": "recalculate"},
     "int8_tensorwise": {"per_channel": True, "convrot": True},
 }
+# No GPU multiplies two e5m2 matrices.
+_MARKER_OPTIONS = {"int8_tensorwise": {"convrot": True}, "float8_e5m2": {"full_precision_matrix_mult": True}}
 
 
 def flux_config(hidden: int = 3072, double: int = 19, single: int = 38, text_width: int = 4096) -> dict[str, Any]:
@@ -83,12 +85,13 @@ def is_block_linear(name: str, shape: torch.Size) -> bool:
 
 def quantized(tensors: Tensors, quant_format: str) -> Iterator[tuple[str, torch.Tensor]]:
     """Store the blocks' linears in one of ComfyUI's `comfy_quant` formats. int8 is stored as convrot."""
-    options = _QUANTIZE_OPTIONS.get(quant_format, {})
-    marker = json.dumps({"format": quant_format, **({"convrot": True} if "convrot" in options else {})})
+    marker = json.dumps({"format": quant_format, **_MARKER_OPTIONS.get(quant_format, {})})
     for name, tensor in tensors:
         if is_block_linear(name, tensor.shape):
             layout = QUANT_ALGOS[quant_format]["comfy_tensor_layout"]
-            yield from QuantizedTensor.from_float(tensor, layout, **options).state_dict(name).items()
+            packed = QuantizedTensor.from_float(tensor, layout, **_QUANTIZE_OPTIONS.get(quant_format, {}))
+            for key, part in packed.state_dict(name).items():
+                yield key, part.view(torch.uint8) if part.dtype == torch.float8_e8m0fnu else part
             yield name.removesuffix("weight") + "comfy_quant", torch.tensor(list(marker.encode()), dtype=torch.uint8)
         else:
             yield name, tensor

@@ -5,14 +5,15 @@ import time
 import torch
 
 _GIB = 1 << 30
+_PROBE_BYTES = 256 << 20
 
 
 class Card:
     def __init__(self) -> None:
         self.name = torch.cuda.get_device_name()
         self._ballast: torch.Tensor | None = None
-        self.link_bytes_per_second = _measure_link()
-        torch.cuda.empty_cache()
+        self._source = torch.ones(_PROBE_BYTES, dtype=torch.uint8).pin_memory()
+        self._target = self._source.cuda()
         # Taken while no contender runs, so that a contender's CUDA context counts against what it is left.
         self._free_bytes = torch.cuda.mem_get_info()[0]
 
@@ -24,16 +25,13 @@ class Card:
                 raise RuntimeError(f"This case needs {gib} GiB free, and the card has {self._free_bytes / _GIB:.1f}.")
             self._ballast = torch.empty(self._free_bytes - gib * _GIB, dtype=torch.uint8, device="cuda")
 
-
-def _measure_link() -> float:
-    """The best of several large copies from pinned memory."""
-    source = torch.ones(_GIB, dtype=torch.uint8).pin_memory()
-    target = torch.empty_like(source, device="cuda")
-    seconds = []
-    for _ in range(8):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        target.copy_(source, non_blocking=True)
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - started)
-    return _GIB / min(seconds)
+    def link_bytes_per_second(self) -> float:
+        """The best of several copies from pinned memory. A shared machine's rate drifts, so ask close to the case."""
+        seconds = []
+        for _ in range(16):
+            torch.cuda.synchronize()
+            started = time.perf_counter()
+            self._target.copy_(self._source, non_blocking=True)
+            torch.cuda.synchronize()
+            seconds.append(time.perf_counter() - started)
+        return _PROBE_BYTES / min(seconds)

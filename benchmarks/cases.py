@@ -53,4 +53,5 @@ class Result:
     digest: str
     private_ram_bytes: int
     vram_drop_bytes: int = 0
+    link_bytes_per_second: float | None = None
     report: dict[str, Any] = field(default_factory=dict)

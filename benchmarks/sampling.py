@@ -8,6 +8,7 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
@@ -16,6 +17,9 @@ from cases import CASES, DEFAULT, MMGP, SPILLWAY, STEPS_TIMED, Case, Result
 
 from testbed.in_process import device_flags, import_checkout, start_comfyui
 from testbed.paths import DEV
+
+if TYPE_CHECKING:
+    from card import Card
 
 
 def comfyui_process(folder: Path, *flags: str) -> ProcessPoolExecutor:
@@ -37,6 +41,18 @@ def _run_case(contender: str, case: Case, folder: Path) -> list[Result]:
     from contender import run_case
 
     return run_case(contender, case, folder)
+
+
+def measure(
+    process: ProcessPoolExecutor, card: "Card | None", contender: str, case: Case, folder: Path
+) -> list[Result]:
+    if card is None:
+        return process.submit(_run_case, contender, case, folder).result()
+    card.leave_free(case.free_gib)
+    link_before = card.link_bytes_per_second()
+    results = process.submit(_run_case, contender, case, folder).result()
+    link = max(link_before, card.link_bytes_per_second())
+    return [dataclasses.replace(result, link_bytes_per_second=link) for result in results]
 
 
 def shrunk(case: Case) -> Case:
@@ -65,23 +81,20 @@ def main() -> None:
     with comfyui_process(folder) as process:
         process.submit(_prepare, folder, names, options.small).result()
 
-    from card import Card
+    from card import Card  # It imports torch, which a contender's process must leave to ComfyUI.
 
     card, results = Card() if has_gpu else None, []
     for contender in options.contenders:
         with comfyui_process(folder, *(["--disable-dynamic-vram"] if contender == MMGP else [])) as process:
             for case in (case for case in cases if contender in case.contenders):
-                if card:
-                    card.leave_free(case.free_gib)
                 print(f"{contender}: {case.name}", file=sys.stderr, flush=True)
-                results += process.submit(_run_case, contender, case, folder).result()
+                results += measure(process, card, contender, case, folder)
                 if options.json:
                     options.json.write_text(
                         json.dumps([dataclasses.asdict(each) for each in results]), encoding="utf-8"
                     )
-    link = card.link_bytes_per_second if card else None
-    print(f"\n{card.name}, link {card.link_bytes_per_second / 1e9:.1f} GB/s." if card else "\nCPU.", end=" ")
-    print(f"Seconds a step: the median of the last {STEPS_TIMED}.\n\n{tables.render(cases, results, link)}")
+    print(f"\n{card.name if card else 'CPU'}. Seconds a step: the median of the last {STEPS_TIMED}.\n")
+    print(tables.render(cases, results))
 
 
 if __name__ == "__main__":

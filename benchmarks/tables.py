@@ -8,7 +8,7 @@ from cases import DEFAULT, MMGP, SPILLWAY, STEPS_TIMED, Case, Result
 _MIB, _GIB = 1 << 20, 1 << 30
 
 
-def render(cases: Sequence[Case], results: Sequence[Result], link_bytes_per_second: float | None) -> str:
+def render(cases: Sequence[Case], results: Sequence[Result]) -> str:
     found = {(result.case, result.size, result.contender): result for result in results}
     steps = ["Case", "Size", SPILLWAY, "Default", MMGP, "All in VRAM", "Floor", "Over floor", "Speed-up", "Streamed"]
     first = [
@@ -24,16 +24,14 @@ def render(cases: Sequence[Case], results: Sequence[Result], link_bytes_per_seco
     )
     return "\n\n".join(
         [
-            _table([*steps, "Equal to stock"], _step_rows(cases, found, link_bytes_per_second)),
+            _table([*steps, "Link, GB/s", "Equal to stock"], _step_rows(cases, found)),
             _table([f"Case {cases[0].name}", "Load to end of first step", "Private RAM"], loads),
             _table(["Budget", "Peak by Spillway's count", "Drop in the driver's free memory"], budgets),
         ]
     )
 
 
-def _step_rows(
-    cases: Sequence[Case], found: dict[tuple[str, str, str], Result], link_bytes_per_second: float | None
-) -> Iterator[list[str]]:
+def _step_rows(cases: Sequence[Case], found: dict[tuple[str, str, str], Result]) -> Iterator[list[str]]:
     for case in cases:
         for size in case.latents:
             ours = found.get((case.name, size, SPILLWAY))
@@ -42,8 +40,8 @@ def _step_rows(
             default, mmgp = (found.get((case.name, size, contender)) for contender in (DEFAULT, MMGP))
             resident = found.get((case.resident_case or "", size, DEFAULT))
             streamed, floor = ours.report["streamed_bytes_per_step"], None
-            if resident and link_bytes_per_second:
-                floor = max(_median(resident), streamed / link_bytes_per_second)
+            if resident and ours.link_bytes_per_second:
+                floor = max(_median(resident), streamed / ours.link_bytes_per_second)
             stock = {result.digest for result in (default, resident) if result}
             yield [
                 case.name,
@@ -52,6 +50,7 @@ def _step_rows(
                 *((f"{floor:.3f}", f"{_median(ours) / floor:.3f} x") if floor else ("", "")),
                 f"{_median(default) / _median(ours):.3f} x" if default else "",
                 _gib(streamed),
+                " / ".join(f"{(each.link_bytes_per_second or 0) / 1e9:.0f}" for each in (ours, default) if each),
                 "" if not stock else "yes" if stock == {ours.digest} else "NO",
             ]
 

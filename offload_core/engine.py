@@ -74,6 +74,7 @@ class Engine:
         self.streamer.drop_ring()
         self.placement.invalidate()
         self.tracer.forget_times()
+        self.allowance.is_measured = False
         known_layouts: dict[Hashable, Layout] = {}
         try:
             for weight in changed:

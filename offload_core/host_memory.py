@@ -9,9 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import psutil
+import torch
 
 from .backends import Backend
-from .backends.base import Piece
+from .backends.base import Event, Piece, Transfer
 from .file_map import FileSpan, locate
 from .locked_pages import LockedPieces
 from .sizes import AUTO, GIB, KIB, Size
@@ -123,7 +124,25 @@ class HostMemory:
         """Whether no worker is still busy with the weight."""
         return all(self._locking[source].job.done() for source in weight.sources if source in self._locking)
 
-    def pieces(self, weight: Weight) -> list[Piece]:
+    def send(self, weight: Weight, target: torch.Tensor, after: Sequence[Event], timed: bool) -> Transfer:
+        """Enqueue the copy of a weight's wire into device memory."""
+        pieces, backend = self._pieces(weight), self._locker.backend
+        backend.push_range(f"spillway copy {weight.name}")
+        try:
+            return backend.copy(target, pieces, after, timed)
+        finally:
+            backend.pop_range()
+
+    def trim(self) -> None:
+        """Unlock, in the background, all that does not stream."""
+        self._unlock([source for source in self._locking if source not in self._streaming])
+
+    def release(self) -> None:
+        self._streaming = set()
+        self.trim()
+        self._finish_closing()
+
+    def _pieces(self, weight: Weight) -> list[Piece]:
         """The weight's bytes, locked where they are ready. A span of the file is worth waiting for; a copy is not."""
         pieces = []
         for source in weight.sources:
@@ -137,15 +156,6 @@ class HostMemory:
                 locked = job.result()
             pieces += (locked or source).pieces
         return pieces
-
-    def trim(self) -> None:
-        """Unlock, in the background, all that does not stream."""
-        self._unlock([source for source in self._locking if source not in self._streaming])
-
-    def release(self) -> None:
-        self._streaming = set()
-        self.trim()
-        self._finish_closing()
 
     def _unlock(self, sources: Iterable[Source]) -> None:
         self._being_unlocked = {source: job for source, job in self._being_unlocked.items() if not job.done()}

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from .backends import Backend
-from .backends.base import Event, Piece, Transfer
+from .backends.base import Event, Transfer
+from .host_memory import HostMemory
 from .weight import Weight
 
 
@@ -27,9 +28,9 @@ class Slot:
 
 
 class Ring:
-    def __init__(self, backend: Backend, nbytes: int, page_bytes: int) -> None:
+    def __init__(self, backend: Backend, host: HostMemory, nbytes: int, page_bytes: int) -> None:
         self.nbytes = nbytes
-        self._backend = backend
+        self._host = host
         self._memory = backend.reserve(nbytes, page_bytes).commit(0, nbytes)
         self._occupied: list[Slot] = []
         self._last_reads: list[tuple[Window, Event]] = []
@@ -47,7 +48,7 @@ class Ring:
         candidates = (self._head, 0, *(slot.window.end for slot in self._occupied))
         return next((offset for offset in candidates if self.is_free(offset, nbytes)), None)
 
-    def fill(self, weight: Weight, offset: int, pieces: list[Piece], timed: bool) -> Slot:
+    def fill(self, weight: Weight, offset: int, timed: bool) -> Slot:
         """Copy a weight into a free place, once the layers that last read there have run."""
         window = self._window(weight, offset)
         overwritten, untouched = [], []
@@ -56,7 +57,7 @@ class Ring:
                 overwritten.append(read[1])
             else:
                 untouched.append(read)
-        slot = Slot(weight, window, self._backend.copy(window.memory, pieces, overwritten, timed))
+        slot = Slot(weight, window, self._host.send(weight, window.memory, overwritten, timed))
         # The copy stream runs in order, so an event that it has waited for once can be forgotten.
         self._last_reads = untouched
         self._occupied.append(slot)

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from .backends import Backend
+from .backends.base import Transfer
 from .host_memory import HostMemory
 from .layout import plain_parts
 from .residents import Residents
@@ -113,9 +114,7 @@ class WeightServer:
         slot = lease.slot = self._streamer.fetch(weight)
         if slot is None:
             return weight.read()
-        if lease.marks is not None:
-            lease.marks.arrived = self._backend.mark(timed=True)
-            self.trace.transfers.append((weight.wire.data_bytes, slot.transfer))
+        self._note_arrival(weight, lease, slot.transfer)
         if lease.memory is None:
             lease.memory = slot.window.memory
         if weight.needs_settling:
@@ -131,14 +130,12 @@ class WeightServer:
             for target, part in zip(plain_parts(resident), plain_parts(settled), strict=True):
                 target.copy_(part.detach())
             return weight.as_parameter(resident)
-        pieces = self._host.pieces(weight)
-        self._backend.push_range(f"spillway copy {weight.name}")
-        try:
-            transfer = self._backend.copy(memory, pieces, (), timed=lease.marks is not None)
-        finally:
-            self._backend.pop_range()
+        transfer = self._host.send(weight, memory, (), timed=lease.marks is not None)
         self._backend.wait(transfer.finished)
+        self._note_arrival(weight, lease, transfer)
+        return weight.as_parameter(resident)
+
+    def _note_arrival(self, weight: Weight, lease: Lease, transfer: Transfer) -> None:
         if lease.marks is not None:
             lease.marks.arrived = self._backend.mark(timed=True)
             self.trace.transfers.append((weight.wire.data_bytes, transfer))
-        return weight.as_parameter(resident)

@@ -41,7 +41,7 @@ class Streamer:
     def make_ring(self, nbytes: int, page_bytes: int) -> None:
         if nbytes != self.ring_bytes:
             self.drop_ring()
-            self._ring = Ring(self._backend, nbytes, page_bytes) if nbytes else None
+            self._ring = Ring(self._backend, self._host, nbytes, page_bytes) if nbytes else None
 
     def follow(self, schedule: Sequence[Weight]) -> None:
         """Take the order in which weights will stream. With none, all are fetched on demand."""
@@ -70,7 +70,7 @@ class Streamer:
             weight, offset = self._schedule[self._cursor], self._offsets[self._cursor]
             if not (self._ring.is_free(offset, weight.wire.nbytes) and self._host.is_ready(weight)):
                 return
-            self._ahead.append(self._fill(self._ring, weight, offset))
+            self._ahead.append(self._ring.fill(weight, offset, self.timed))
             self._cursor = (self._cursor + 1) % len(self._schedule)
 
     def _take_from_ahead(self, weight: Weight) -> Slot | None:
@@ -88,11 +88,11 @@ class Streamer:
         if position is not None and self._ring.is_free(self._offsets[position], weight.wire.nbytes):
             self._cursor = (position + 1) % len(self._schedule)
             self._on_schedule = True
-            return self._fill(self._ring, weight, self._offsets[position])
+            return self._ring.fill(weight, self._offsets[position], self.timed)
         # More strangers may follow, and each would throw away what was fetched ahead.
         self._on_schedule = False
         offset = self._ring.find_free(weight.wire.nbytes)
-        return None if offset is None else self._fill(self._ring, weight, offset)
+        return None if offset is None else self._ring.fill(weight, offset, self.timed)
 
     def _next_turn(self, weight: Weight) -> int | None:
         if weight not in self._schedule:
@@ -104,11 +104,3 @@ class Streamer:
         if self._ring is not None:
             for _ in range(count):
                 self._ring.discard(self._ahead.popleft())
-
-    def _fill(self, ring: Ring, weight: Weight, offset: int) -> Slot:
-        pieces = self._host.pieces(weight)
-        self._backend.push_range(f"spillway copy {weight.name}")
-        try:
-            return ring.fill(weight, offset, pieces, self.timed)
-        finally:
-            self._backend.pop_range()

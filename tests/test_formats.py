@@ -113,6 +113,19 @@ def test_the_fused_int8_path_that_bypasses_a_layers_forward(models):
         assert report(ours).resident_bytes + report(ours).streamed_bytes_per_step == report(ours).weight_bytes
 
 
+@pytest.mark.parametrize("host_computes_otherwise", [False, True])
+def test_int8_layers_go_straight_to_their_kernel_only_where_that_matches_stock(models, host_computes_otherwise):
+    path, stock_forwards = models.flux("int8_tensorwise"), []
+    stock, ours = load_stock(path), load_ours(path)
+    layer, stock_layer = (model.model.diffusion_model.single_blocks[-1].linear1 for model in (ours, stock))
+    layer._forward = lambda *inputs: stock_forwards.append(None) or stock_layer._forward(*inputs)
+    if host_computes_otherwise:  # As a later version might, for a layer with some new setting.
+        layer.new_setting = True
+        stock_layer._forward = lambda x, weight, bias: torch.nn.functional.linear(x, weight.dequantize(), bias)
+    assert torch.equal(sample(ours), sample(stock))
+    assert len(stock_forwards) == (1 + 3 if host_computes_otherwise else 0)
+
+
 def test_a_file_that_is_no_diffusion_model_is_refused_by_name(models):
     with pytest.raises(CheckpointError, match=r"a-lora\.safetensors is not a diffusion model"):
         load_ours(models.write("a-lora", models.lora().items()))

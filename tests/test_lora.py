@@ -1,3 +1,4 @@
+import comfy.model_management
 import comfy.sd
 import comfy.weight_adapter
 import pytest
@@ -76,8 +77,9 @@ def test_every_adapter_kind(models, kind):
 
 
 @pytest.mark.parametrize("kind", ["oft", "boft"])
-def test_orthogonal_adapters_work_in_bf16_as_when_stock_merges_them(models, monkeypatch, kind):
+def test_orthogonal_adapters_work_on_a_bf16_model_as_when_stock_merges_in_float32(models, monkeypatch, kind):
     monkeypatch.setattr(args, "bf16_unet", True)
+    monkeypatch.setitem(comfy.model_management.LORA_COMPUTE_DTYPES, DEVICE, torch.float32)
     lora = {**tensors(LAYER, ADAPTERS[kind]), f"{LAYER}.alpha": torch.tensor(2.0)}
     stock = load_stock(models.flux(), disable_dynamic=True)
     base, expected = sample(stock), sample(with_lora(stock, lora, 0.8))

@@ -37,7 +37,7 @@ def in_block(model, action):
     """Call `action` in the middle of the second double block of every step."""
 
     def patch(attention, options):
-        if options["block_index"] == 1:
+        if (options["block_type"], options["block_index"]) == ("double", 1):
             action()
         return attention
 

@@ -7,8 +7,9 @@ import torch
 from core_support import count_copies, delay_compute_at_random, delay_copies, make_stack, needs_gpu, size_of
 
 from spillway.offload_core import Scope, arbiter, offload
-from spillway.offload_core.backends import Backend, TorchCudaBackend, backend_for, cpu
+from spillway.offload_core.backends import Backend, backend_for, cpu
 from spillway.offload_core.backends.address_space import PlainSpace
+from spillway.offload_core.backends.torch_cuda import TorchCudaBackend
 
 
 @pytest.mark.parametrize("ring_holds", ["one weight", "several"])

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class Arithmetic(NamedTuple):
-    """Stock has two. Which one a weight gets depends on the weight, never on where it lives."""
+    """Which one a weight gets depends on the weight and its patches, never on where it lives."""
 
     weight_dtype: torch.dtype
     product_dtype: torch.dtype
@@ -28,6 +28,10 @@ class Arithmetic(NamedTuple):
     @classmethod
     def merged(cls, key: str, device: torch.device) -> "Arithmetic":
         return cls(comfy.model_management.lora_compute_dtype(device), torch.float32, comfy.utils.string_to_seed(key))
+
+    @classmethod
+    def float32(cls, key: str) -> "Arithmetic":
+        return cls(torch.float32, torch.float32, comfy.utils.string_to_seed(key))
 
 
 class PatchList:
@@ -86,8 +90,8 @@ class _OutOfMemoryEscapes(TorchFunctionMode):
             raise
 
 
-def needs_float32_products(patches: Sequence[Any]) -> bool:
-    """The orthogonal adapters invert a matrix in float32. In any other type stock's on-the-fly path drops them."""
+def needs_float32(patches: Sequence[Any]) -> bool:
+    """The orthogonal adapters mix float32 into their products. In any other type stock logs an error and drops them."""
     return any(isinstance(patch[1], OFTAdapter | BOFTAdapter) for patch in patches)
 
 

@@ -12,6 +12,7 @@ from ...offload_core import offload
 from ...offload_core.file_map import locate
 from ...offload_core.hosted import Hosted
 from ...offload_core.report import Report
+from .int8 import shorten_int8_layers
 from .recipes import RecipeBook
 from .settings import Settings
 
@@ -29,6 +30,7 @@ def reports() -> list[Report]:
 class OffloadedModel:
     def __init__(self, model: torch.nn.Module, device: torch.device, name: str, weights: str, dynamic: bool) -> None:
         _finish_loading(model)
+        shorten_int8_layers(model)
         self._recipes = RecipeBook(model, device, dynamic)
         self.handle = offload(model, device, weights=weights, name=name, entry=model.get_submodule("diffusion_model"))
         self.engine = Hosted(self.handle)

@@ -9,7 +9,7 @@ from comfy.quant_ops import QuantizedTensor
 
 from ...offload_core.layout import Layout
 from ...offload_core.weight import Patch, Recipe
-from .lora import Arithmetic, PatchList, needs_float32_products
+from .lora import Arithmetic, PatchList, needs_float32
 
 # Dynamic VRAM loads an op up to this size once, with its patches merged and in the file's own type.
 _LARGEST_PRELOADED_OP = 16 * 1024
@@ -56,47 +56,45 @@ class RecipeBook:
             on_the_fly = owner.is_large_op and key.rpartition(".")[0] not in resized_ops
             keeps_type = isinstance(tensor, QuantizedTensor) or (self._dynamic and owner.is_op and not on_the_fly)
             dtype = None if keeps_type or owner.model_dtype == tensor.dtype else owner.model_dtype
-            patch = None
+            patch = arithmetic = None
             if patches.get(key):
-                patch = self._patch(key, tensor, dtype or tensor.dtype, patches[key], on_the_fly, resized.get(key))
-            recipes[key] = Recipe(dtype, patch, self._scratch_bytes(tensor, dtype, patch, key in wrappers))
+                arithmetic = self._arithmetic(key, tensor, dtype or tensor.dtype, patches[key], on_the_fly)
+                patch = _patch(key, tensor, PatchList(key, patches[key], arithmetic), resized.get(key))
+            recipes[key] = Recipe(dtype, patch, self._scratch_bytes(tensor, dtype, arithmetic, key in wrappers))
         return recipes
 
-    def _patch(
-        self,
-        key: str,
-        tensor: torch.Tensor,
-        dtype: torch.dtype,
-        patches: Sequence[Any],
-        on_the_fly: bool,
-        new_shape: tuple[int, ...] | None,
-    ) -> Patch:
+    def _arithmetic(
+        self, key: str, tensor: torch.Tensor, dtype: torch.dtype, patches: Sequence[Any], on_the_fly: bool
+    ) -> Arithmetic:
+        if needs_float32(patches):
+            return Arithmetic.float32(key)
         # With dynamic VRAM off, stock requantizes only when it merges.
-        merges = needs_float32_products(patches) or (_is_quantized(tensor, dtype) and not self._dynamic)
-        if on_the_fly and not merges:
-            arithmetic = Arithmetic.on_the_fly(key, dtype if dtype == torch.float32 else self.compute_dtype)
-        else:
-            arithmetic = Arithmetic.merged(key, self._device)
-        patch_list = PatchList(key, patches, arithmetic)
-        layout_key = None
-        if new_shape is not None:
-            layout_key = repr((key, new_shape))
-        elif isinstance(tensor, QuantizedTensor):
-            # Requantizing may give scales another shape or type than the file's.
-            layout_key = repr((Layout([tensor]).parts, tensor.__tensor_flatten__()[1]))
-        return Patch(patch_list.apply, patch_list.operands, layout_key)
+        if on_the_fly and (self._dynamic or not _is_quantized(tensor, dtype)):
+            return Arithmetic.on_the_fly(key, dtype if dtype == torch.float32 else self.compute_dtype)
+        return Arithmetic.merged(key, self._device)
 
     def _scratch_bytes(
-        self, tensor: torch.Tensor, dtype: torch.dtype | None, patch: Patch | None, wrapped: bool
+        self, tensor: torch.Tensor, cast: torch.dtype | None, arithmetic: Arithmetic | None, wrapped: bool
     ) -> int:
-        model_dtype = dtype or tensor.dtype
+        model_dtype = cast or tensor.dtype
         quantized = _is_quantized(tensor, model_dtype)
-        cast_for_compute = quantized or model_dtype != self.compute_dtype
-        temporaries = cast_for_compute + wrapped
-        if patch is not None:
-            temporaries += _REQUANTIZING_TEMPORARIES if quantized else _FLOAT_PATCH_TEMPORARIES
-        cast_bytes = 0 if dtype is None else dtype.itemsize
-        return tensor.numel() * (cast_bytes + temporaries * self.compute_dtype.itemsize)
+        copies_in_layer = (quantized or model_dtype != self.compute_dtype) + wrapped
+        bytes_each = (0 if cast is None else cast.itemsize) + copies_in_layer * self.compute_dtype.itemsize
+        if arithmetic is not None:
+            temporaries = _REQUANTIZING_TEMPORARIES if quantized else _FLOAT_PATCH_TEMPORARIES
+            temporaries += arithmetic.weight_dtype != model_dtype
+            bytes_each += temporaries * arithmetic.product_dtype.itemsize
+        return tensor.numel() * bytes_each
+
+
+def _patch(key: str, tensor: torch.Tensor, patch_list: PatchList, new_shape: tuple[int, ...] | None) -> Patch:
+    layout_key = None
+    if new_shape is not None:
+        layout_key = repr((key, new_shape))
+    elif isinstance(tensor, QuantizedTensor):
+        # Requantizing may give scales another shape or type than the file's.
+        layout_key = repr((Layout([tensor]).parts, tensor.__tensor_flatten__()[1]))
+    return Patch(patch_list.apply, patch_list.operands, layout_key)
 
 
 def _is_quantized(tensor: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -32,10 +32,12 @@ def backend_for(device: torch.device) -> Backend:
     if torch.version.hip is None:
         try:
             from .cuda import CudaBackend
-        except ImportError:
-            logger.warning(
-                "Spillway: cuda-bindings is missing, so weights use plain buffers. Install requirements.txt."
-            )
-        else:
+
             return CudaBackend(device)
+        except (ImportError, OSError, RuntimeError) as error:
+            logger.warning(
+                "Spillway: cuda-bindings does not work (%s), so weights use plain buffers. "
+                "Install the pack's requirements.txt, or update the driver.",
+                error,
+            )
     return TorchCudaBackend(device)

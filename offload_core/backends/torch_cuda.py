@@ -1,6 +1,7 @@
 """A CUDA or ROCm device through torch alone: streams, events and plain buffers."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import cast
 
@@ -10,17 +11,33 @@ from .address_space import AddressSpace, PlainSpace
 from .base import Backend, DeviceMemory, Event, Piece, Transfer, copy_pieces
 
 REGISTER_PORTABLE, REGISTER_READ_ONLY = 0x01, 0x08
+# Far more than are ever awaited at once. Were one reused too soon, its waiter would only wait longer than it must.
+_EVENTS_REUSED = 1024
+
+
+class _Recorder:
+    """Records events in one stream. Untimed ones are reused, since making and destroying one costs as much again."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.stream = stream
+        self._untimed = itertools.cycle([torch.cuda.Event() for _ in range(_EVENTS_REUSED)])
+
+    def record(self, timed: bool) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True) if timed else next(self._untimed)
+        event.record(self.stream)
+        return event
 
 
 class TorchCudaBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.copy_stream = torch.cuda.Stream(device)
-        self._compute_streams: dict[int, torch.cuda.Stream] = {}
+        self._copies = _Recorder(self.copy_stream)
+        self._computes: dict[int, _Recorder] = {}
 
     def reserve(self, nbytes: int, page_bytes: int) -> AddressSpace:
         # torch may hand out a block that enqueued kernels still use, so copies into it must wait for them.
-        return PlainSpace(self.device, on_allocated=lambda: self.copy_stream.wait_stream(self._compute_stream()))
+        return PlainSpace(self.device, on_allocated=lambda: self.copy_stream.wait_stream(self._compute().stream))
 
     def memory(self) -> DeviceMemory:
         free, total = torch.cuda.mem_get_info(self.device)
@@ -47,17 +64,17 @@ class TorchCudaBackend(Backend):
             torch.cuda.cudart().cudaHostUnregister(address)
 
     def mark(self, timed: bool = False) -> Event:
-        return _record(self._compute_stream(), timed)
+        return self._compute().record(timed)
 
     def copy(self, target: torch.Tensor, pieces: Sequence[Piece], after: Sequence[Event], timed: bool) -> Transfer:
         for event in after:
             cast(torch.cuda.Event, event).wait(self.copy_stream)
-        started = _record(self.copy_stream, timed) if timed else None
+        started = self._copies.record(timed) if timed else None
         self._enqueue_copy(target, pieces)
-        return Transfer(started, _record(self.copy_stream, timed))
+        return Transfer(started, self._copies.record(timed))
 
     def wait(self, event: Event) -> None:
-        cast(torch.cuda.Event, event).wait(self._compute_stream())
+        cast(torch.cuda.Event, event).wait(self._compute().stream)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
@@ -66,19 +83,13 @@ class TorchCudaBackend(Backend):
         with torch.cuda.stream(self.copy_stream):
             copy_pieces(target, pieces, non_blocking=True)
 
-    def _compute_stream(self) -> torch.cuda.Stream:
+    def _compute(self) -> _Recorder:
         # torch.cuda.current_stream builds a new object at each call, which shows when every layer pays for it.
         handle = torch._C._cuda_getCurrentRawStream(self.device.index)
-        if handle not in self._compute_streams:
-            self._compute_streams[handle] = torch.cuda.current_stream(self.device)
-        return self._compute_streams[handle]
+        if handle not in self._computes:
+            self._computes[handle] = _Recorder(torch.cuda.current_stream(self.device))
+        return self._computes[handle]
 
 
 def register_flags(read_only: bool) -> int:
     return REGISTER_PORTABLE | (REGISTER_READ_ONLY if read_only else 0)
-
-
-def _record(stream: torch.cuda.Stream, timed: bool) -> torch.cuda.Event:
-    event = torch.cuda.Event(enable_timing=timed)
-    event.record(stream)
-    return event

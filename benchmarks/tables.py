@@ -42,7 +42,8 @@ def _step_rows(cases: Sequence[Case], found: dict[tuple[str, str, str], Result])
             streamed, floor = ours.report["streamed_bytes_per_step"], None
             if resident and ours.link_bytes_per_second:
                 floor = max(_median(resident), streamed / ours.link_bytes_per_second)
-            stock = {result.digest for result in (default, resident) if result}
+            # Like with like: on Hopper a process's first run differs from its later ones, in stock too.
+            stock = default or resident
             yield [
                 case.name,
                 size,
@@ -51,7 +52,7 @@ def _step_rows(cases: Sequence[Case], found: dict[tuple[str, str, str], Result])
                 f"{_median(default) / _median(ours):.3f} x" if default else "",
                 _gib(streamed),
                 " / ".join(f"{(each.link_bytes_per_second or 0) / 1e9:.0f}" for each in (ours, default) if each),
-                "" if not stock else "yes" if stock == {ours.digest} else "NO",
+                "" if stock is None else "yes" if stock.digest == ours.digest else "NO",
             ]
 
 

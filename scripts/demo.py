@@ -36,6 +36,10 @@ def compare(model: Path, vram: str, pixels: int, scratch: Path) -> bool:
     workflow = headless_example(model.name, vram=vram, pixels=pixels, steps=STEPS)
     print("Starting ComfyUI", flush=True)
     with Server(scratch / "server", ["--extra-model-paths-config", str(model_paths)]) as server:
+        # A process's first run is slower and, on Hopper cards, differs in its last bits whatever the loader.
+        server.run(headless_example(model.name, vram=vram, pixels=pixels, steps=1))
+        server.request("/free", {"unload_models": True, "free_memory": True})
+        server.wait_for(lambda: not server.models())
         started = time.perf_counter()
         ours = server.run(workflow)
         our_seconds, (status,) = time.perf_counter() - started, server.models()
@@ -52,7 +56,7 @@ def compare(model: Path, vram: str, pixels: int, scratch: Path) -> bool:
         ("Streamed each step", "streamed_bytes_per_step"),
     ):
         print(f"  {label:<25}{format_size(status[key])}")
-    print(f"  {'Spillway':<25}{our_seconds:.1f} s, with loading and ComfyUI's warm-up")
+    print(f"  {'Spillway':<25}{our_seconds:.1f} s, with loading")
     print(f"  {'Stock loader, no budget':<25}{stock_seconds:.1f} s, with loading")
     verdict = "equal to the stock loader's, to the bit" if equal else f"off by up to {(ours - stock).abs().max():.3g}"
     print(f"  {'Result':<25}{verdict}")

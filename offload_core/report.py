@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .sizes import GIB, format_size
+from .sizes import format_size
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Report(RunStats):
 
     def __str__(self) -> str:
         rate = self.link_bytes_per_second
-        link = "link idle" if rate is None else f"link {rate / GIB:.1f} GB/s"
+        link = "link idle" if rate is None else f"link {rate / 1e9:.1f} GB/s"
         return (
             f"{self.name}: {format_size(self.resident_bytes)} of {format_size(self.weight_bytes)} resident, "
             f"{format_size(self.streamed_bytes_per_step)} streamed a step, {link}, "

@@ -48,12 +48,12 @@ class Hosted:
         with self._handle._between_steps() as engine:
             engine.set_recipes(recipes)
 
-    def load(self, budget: Budget, priority: str, auto_keep_free: int | None) -> None:
+    def load(self, budget: Budget, priority: Priority, auto_keep_free: int | None) -> None:
         """Take these settings, load the small tensors and start reading the rest."""
         with self._handle._between_steps() as engine:
             engine.workspace.survey()
             engine.allowance.auto_keep_free = DEFAULT_KEEP_FREE if auto_keep_free is None else auto_keep_free
-            engine.set_priority(Priority.named(priority))
+            engine.set_priority(priority)
             engine.set_budget(budget)
             engine.prepare()
 

@@ -57,7 +57,7 @@ class OffloadedModel:
         self._refuse_patches_on_swapped_layers(patcher)
         self.use_patches(patcher)
         reserved = None if args.reserve_vram is None else int(comfy.model_management.extra_reserved_memory())
-        self.engine.load(settings.budget, settings.priority.name, auto_keep_free=reserved)
+        self.engine.load(settings.budget, settings.priority, auto_keep_free=reserved)
 
     def unload(self) -> None:
         self.unload_was_put_off = self.engine.is_in_step

@@ -9,7 +9,6 @@ import torch
 
 from .allowance import Allowance, Budget
 from .arbiter import Priority, arbiter_for
-from .backends.base import DeviceMemory
 from .host_memory import HostMemory
 from .layout import Layout
 from .parameters import Parameters
@@ -44,9 +43,6 @@ class Engine:
         self.server = WeightServer(self.backend, self.residents, self.streamer, self.host)
         self.tracer = Tracer(self.backend, self.residents.rank)
         self.copies_in_use = self.workspace.copies_in_use
-        self._in_run = False
-        self._held_after_step = 0
-        self._memory_after_step: DeviceMemory | None = None
 
     def set_budget(self, budget: Budget) -> None:
         """A budget that is too small is refused, and the old one stays."""
@@ -90,19 +86,16 @@ class Engine:
 
     def begin_run(self, workload: Hashable, activation_bytes: int) -> None:
         self.tracer.begin_run(new_workload=self.allowance.expect(workload, activation_bytes))
-        self._in_run = True
 
     def end_run(self) -> None:
-        self._in_run, self._memory_after_step = False, None
         self.tracer.read_finished_steps(wait=True)
         self.host.trim()
 
-    def prepare(self, memory: DeviceMemory | None = None) -> bool:
+    def prepare(self) -> bool:
         """Take or give back memory as the allowance now says. Returns whether the placement changed."""
-        self._memory_after_step = None
         self.tracer.read_finished_steps()
         order = self.tracer.order or self.parameters.managed
-        changed = self.placement.apply(memory or self.backend.memory(), order, self.tracer.profile, self.scope)
+        changed = self.placement.apply(self.backend.memory(), order, self.tracer.profile, self.scope)
         self.streamer.follow(self.placement.schedule() if self.tracer.order else [])
         return changed
 
@@ -132,21 +125,16 @@ class Engine:
             if self.step_thread is not None:
                 yield
                 return
-            # The device idles until a step starts, so within a run the driver is asked at the previous one's end.
-            known = self._memory_after_step if self._held_after_step == self.arbiter.held_bytes() else None
-            replanned = self.prepare(known)
-            before = known if known and not replanned else self.backend.memory()
+            replanned = self.prepare()
+            before = self.backend.memory()
             trace = self.tracer.begin_step(bool(self.placement.crossing), replanned)
             loading = not self.tracer.stats.steps and self._has_much_to_load()
             with self._serving(trace, _LoadingProgress(self.scope, self.parameters.managed) if loading else None):
                 self.streamer.prefetch()
                 yield
             self.tracer.end_step(trace)
-            after = self.backend.memory()
-            self.allowance.measure(before, after)
+            self.allowance.measure(before, self.backend.memory())
             self.placement.notice_refusals()
-            if self._in_run:
-                self._memory_after_step, self._held_after_step = after, self.arbiter.held_bytes()
 
     @contextlib.contextmanager
     def part_of_step(self) -> Iterator[None]:

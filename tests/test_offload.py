@@ -119,8 +119,8 @@ def test_auto_follows_free_memory_and_corrects_its_guess(monkeypatch):
     )
     resident = []
     with handle.run(workload="big", activation_bytes=GIB):
-        for card_bytes in (card["bytes"], 2 * GIB, GIB, GIB):
-            model.blocks[0].register_forward_hook(lambda *_, now=card_bytes: card.update(bytes=now))
+        for card_bytes in (card["bytes"], card["bytes"], 2 * GIB, GIB):
+            card["bytes"] = card_bytes
             assert torch.equal(model(x), twin(x))
             resident.append(handle.report().resident_bytes / size_of(twin))
     assert resident[0] == resident[3] < 0.05

@@ -12,6 +12,7 @@ import node_helpers
 import nodes
 import pytest
 import torch
+from comfy.conds import CONDConstant, CONDCrossAttn, CONDList
 from comfy_extras.nodes_model_advanced import ModelSamplingFlux
 from comfy_support import (
     DEVICE,
@@ -27,10 +28,13 @@ from comfy_support import (
 )
 from core_support import needs_gpu
 
+from spillway.nodes.host import conds
 from spillway.nodes.host.model import reports
 from spillway.offload_core import BudgetTooSmallError
 from spillway.offload_core.sizes import MIB, format_size
 from testbed import checkpoints
+
+META = torch.device("meta")
 
 
 def in_block(model, action):
@@ -63,6 +67,30 @@ def test_model_patches_with_cfg(models):
     assert torch.equal(result, sample(patched(load_stock(models.flux())), **options))
     assert not torch.equal(result, base)
     assert torch.equal(sample(ours, **options), base)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("most_bytes", "device_type"), [(MIB, "cuda"), (0, "cpu")])
+def test_conds_are_sent_once_unless_they_are_too_large(models, expected, monkeypatch, most_bytes, device_type):
+    def note_device(apply_model, call):
+        devices.add(call["c"]["c_crossattn"].device.type)
+        return apply_model(call["input"], call["timestep"], **call["c"])
+
+    monkeypatch.setattr(conds, "_MOST_BYTES", most_bytes)
+    ours, devices = at_residency(load_ours(models.flux()), 0.4), set()
+    ours.set_model_unet_function_wrapper(note_device)
+    assert torch.equal(sample(ours), expected)
+    assert devices == {device_type}
+
+
+def test_moving_conds_spares_constants_and_the_originals():
+    text = torch.ones(1, 4, 8)
+    kinds = {"text": CONDCrossAttn(text), "references": CONDList([text, text]), "constant": CONDConstant(text)}
+    (moved,) = conds.conds_on_device({"positive": [{"model_conds": kinds, "strength": 2}]}, META)["positive"]
+    after = moved["model_conds"]
+    assert (moved["strength"], type(after["text"]), after["text"].cond.device) == (2, CONDCrossAttn, META)
+    assert all(each is after["text"].cond for each in after["references"].cond)
+    assert after["constant"].cond is kinds["text"].cond is text
 
 
 def test_controlnet(models, expected):

@@ -11,6 +11,7 @@ from comfy.patcher_extension import WrappersMP
 
 from ...offload_core import Scope
 from ...offload_core.sizes import format_size
+from .conds import conds_on_device
 from .model import OffloadedModel
 from .patcher import SpillwayPatcher
 from .settings import AfterUse
@@ -22,6 +23,7 @@ _WRAPPER_KEY = "spillway"
 
 def add_sampling_wrappers(patcher: SpillwayPatcher) -> None:
     patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _WRAPPER_KEY, _sample_as_one_run)
+    patcher.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, _WRAPPER_KEY, _send_conds_once)
     patcher.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, _WRAPPER_KEY, _retry_when_out_of_memory)
     patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _WRAPPER_KEY, _apply_as_one_step)
 
@@ -48,6 +50,15 @@ def _sample_as_one_run(executor: Any, noise: torch.Tensor, *args: Any, **kwargs:
             comfy.model_management.soft_empty_cache()
         if patcher.settings.after_use is AfterUse.FREE_VRAM_AND_RAM:
             handle.free_ram()
+
+
+def _send_conds_once(executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:
+    on_host = guider.conds
+    guider.conds = conds_on_device(on_host, guider.model_patcher.load_device)
+    try:
+        return executor(guider, *args, **kwargs)
+    finally:
+        guider.conds = on_host
 
 
 def _offloaded(model: Any) -> OffloadedModel | None:

@@ -1,6 +1,7 @@
 import folder_paths
 from comfy_api.latest import io
 
+from ..offload_core.file_map import file_version
 from ..offload_core.handle import ENCODINGS
 from .host.loading import load_with_offload
 
@@ -30,6 +31,12 @@ class LoadWithOffload(io.ComfyNode):
             ],
             outputs=[io.Model.Output(tooltip="Use it like any model: with LoRAs, patches, ControlNets and samplers.")],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, model_name: str | None = None, **_: object) -> str:
+        """Makes ComfyUI load the model again once its file has changed. A name that is linked in is not known yet."""
+        path = folder_paths.get_full_path("diffusion_models", model_name) if isinstance(model_name, str) else None
+        return str(path and file_version(path))
 
     @classmethod
     def execute(cls, model_name: str, weights: str = ENCODINGS[0]) -> io.NodeOutput:

@@ -31,8 +31,8 @@ class SetVRAMBudget(io.ComfyNode):
                 io.String.Input(
                     "ram",
                     default="auto",
-                    tooltip="The most RAM to lock for streaming this model, such as 16 GB or 50%. "
-                    "'auto' is what is available, less room for the system.",
+                    tooltip="The most RAM that the model locks or keeps for itself, such as 16 GB or 50%. The rest is "
+                    "read from the file cache or the disk. 'auto' is what is available, less room for the system.",
                 ),
             ],
             outputs=[io.Model.Output(tooltip="The model under this budget.")],

@@ -66,7 +66,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         except CheckpointError as error:
             raise CheckpointError(f"{path} {error}.") from None
         try:
-            file_map = FileMap.of(file)
+            file_map = FileMap.of(file, path)
         except OSError as error:
             raise CheckpointError(f"{path} could not be mapped into memory: {error}") from error
     tensors = {name: file_map.tensor(entry.start, entry.dtype, entry.shape) for name, entry in entries.items()}

@@ -9,14 +9,15 @@ import torch
 
 from .allowance import Allowance, Budget
 from .arbiter import Priority, arbiter_for
-from .host_memory import HostMemory
 from .layout import Layout
 from .parameters import Parameters
 from .placeholder import private_lease
 from .placement import Placement
+from .ram.host_memory import HostMemory
 from .residents import Residents
 from .scope import UNWATCHED, Scope
 from .serving import Lease, WeightServer
+from .sizes import Size
 from .streamer import Streamer
 from .trace import StepTrace
 from .tracer import Tracer
@@ -27,15 +28,15 @@ from .workspace import Workspace
 class Engine:
     """Every method but `step` and `lending` expects the caller to hold `arbiter.lock`."""
 
-    def __init__(self, root: torch.nn.Module, device: torch.device, name: str) -> None:
+    def __init__(self, root: torch.nn.Module, device: torch.device, name: str, ram: Size) -> None:
         self.name = name
         self.scope = UNWATCHED
         self.step_thread: int | None = None
         self.arbiter = arbiter_for(device)
         self.backend = self.arbiter.backend
-        self.host = HostMemory(self.backend)
+        self.parameters = Parameters(root, device, weakref.ref(self), ram)
+        self.host = HostMemory(self.backend, self.arbiter.lock, self.parameters.managed)
         self.streamer = Streamer(self.backend, self.host)
-        self.parameters = Parameters(root, device, weakref.ref(self))
         self.workspace = Workspace(root, device, self.parameters, self.streamer)
         self.residents = Residents(self.parameters.managed, device, self.workspace)
         self.allowance = Allowance(self.arbiter)
@@ -45,15 +46,19 @@ class Engine:
         self.copies_in_use = self.workspace.copies_in_use
 
     def set_budget(self, budget: Budget) -> None:
-        """A budget that is too small is refused, and the old one stays."""
+        """A budget that is too small, or whose spill fails, is refused, and the old one stays."""
         previous, self.allowance.budget = self.allowance.budget, budget
+        self.host.share.budget = budget.ram
         try:
             self.allowance.check(self.name, self.placement.least_bytes)
-        except ValueError:
-            self.allowance.budget = previous
+            if self.host.private_bytes and not self.host.room().holds_private:
+                self.free_ram()
+                self.parameters.spill(self.scope)
+        except BaseException:
+            self.allowance.budget, self.host.share.budget = previous, previous.ram
             raise
         if budget.ram != previous.ram:
-            self.free_ram()
+            self.host.fit_budget()
         if budget != previous:
             self.placement.invalidate()
 
@@ -89,13 +94,13 @@ class Engine:
 
     def end_run(self) -> None:
         self.tracer.read_finished_steps(wait=True)
-        self.host.trim()
+        self.host.end_run()
 
     def prepare(self) -> bool:
         """Take or give back memory as the allowance now says. Returns whether the placement changed."""
+        self.parameters.require_unchanged_files()
         self.tracer.read_finished_steps()
-        order = self.tracer.order or self.parameters.managed
-        changed = self.placement.apply(self.backend.memory(), order, self.tracer.profile, self.scope)
+        changed = self.placement.apply(self.backend.memory(), self.tracer.order, self.tracer.profile, self.scope)
         self.streamer.follow(self.placement.schedule() if self.tracer.order else [])
         return changed
 
@@ -132,7 +137,10 @@ class Engine:
             with self._serving(trace, _LoadingProgress(self.scope, self.parameters.managed) if loading else None):
                 self.streamer.prefetch()
                 yield
+            self.parameters.require_unchanged_files()
             self.tracer.end_step(trace)
+            stats = self.tracer.stats
+            stats.staged_bytes_per_step, stats.disk_bytes_per_step = self.host.staged_bytes(), self.host.disk_bytes()
             self.allowance.measure(before, self.backend.memory())
             self.placement.notice_refusals()
 
@@ -140,6 +148,7 @@ class Engine:
     def part_of_step(self) -> Iterator[None]:
         """A layer called by itself, outside the model's forward. It teaches the planner nothing."""
         with self.arbiter.lock:
+            self.parameters.require_unchanged_files()
             if not self.placement.is_current:
                 self.prepare()
             with self._serving(StepTrace(), None):

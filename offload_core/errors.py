@@ -7,6 +7,10 @@ class CheckpointError(ValueError):
     """A model file is damaged, or is not what its name says."""
 
 
+class SpillError(OSError):
+    """Weights could not be written to the cache folder."""
+
+
 class BudgetTooSmallError(ValueError):
     """A model cannot run in the memory that it was given."""
 

@@ -1,15 +1,20 @@
-"""Read-only maps of files, and finding the file behind a tensor."""
+"""Maps of checkpoints and spill files, and finding the file behind a tensor."""
 
 import math
 import mmap
+import os
 import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Sequence
-from typing import BinaryIO, NamedTuple
+from pathlib import Path
+from typing import IO, NamedTuple
 
 import torch
+
+from .errors import CheckpointError
+from .file_reads import read_at
 
 _open_maps: weakref.WeakSet["FileMap"] = weakref.WeakSet()
 _maps_lock = threading.Lock()
@@ -23,10 +28,19 @@ _LINK_VIEWS = 3
 class LinkView:
     """A further map of a file's pages, for the driver alone."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self.map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self.data = _read_only_tensor(self.map, torch.uint8)
+    def __init__(self, descriptor: int) -> None:
+        self.map = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        self.data = _tensor_on(self.map, torch.uint8)
         self.claimed: set[tuple[int, int]] = set()
+
+
+def file_version(path: str | os.PathLike[str]) -> tuple[int, ...] | None:
+    """Differs once the file at this path has been written or replaced. None means that there is no file."""
+    try:
+        stat = Path(path).stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 class FileMap(mmap.mmap):
@@ -36,21 +50,55 @@ class FileMap(mmap.mmap):
     """
 
     address: int
+    _descriptor: int
+    _path: Path | None
+    _path_version: tuple[int, ...] | None
+    _written_at: int
     _link_views: list[LinkView]
 
     @classmethod
-    def of(cls, file: BinaryIO) -> "FileMap":
-        file_map = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
-        file_map.address = _read_only_tensor(file_map, torch.uint8).data_ptr()
-        file_map._link_views = [LinkView(file) for _ in range(_LINK_VIEWS)]
+    def of(cls, file: IO[bytes], path: Path | None) -> "FileMap":
+        """A user's file, at `path`, is mapped read-only. A spill file has no path, and its tensors may be written."""
+        file_map = cls(file.fileno(), 0, access=mmap.ACCESS_WRITE if path is None else mmap.ACCESS_READ)
+        file_map.address = _tensor_on(file_map, torch.uint8).data_ptr()
+        file_map._descriptor = os.dup(file.fileno())
+        weakref.finalize(file_map, os.close, file_map._descriptor).atexit = False
+        file_map._path = path and path.absolute()
+        file_map._path_version = file_version(path) if path else None
+        file_map._written_at = os.fstat(file.fileno()).st_mtime_ns
+        file_map._link_views = []
         with _maps_lock:
             _open_maps.add(file_map)
         return file_map
 
+    def require_unchanged(self) -> None:
+        """Call before touching the map: a page that the file no longer has would kill the process.
+
+        A file that was only moved or deleted is still whole.
+        """
+        if self._path is None:
+            return
+        opened = os.fstat(self._descriptor)
+        rewritten = (opened.st_size, opened.st_mtime_ns) != (len(self), self._written_at)
+        if rewritten or file_version(self._path) not in (None, self._path_version):
+            raise self._changed()
+
+    def read_into(self, offset: int, target: memoryview, needed: int, cached: bool = True) -> None:
+        """Fill the target, of which only the first `needed` bytes must lie inside the file."""
+        done = 0
+        while done < needed:
+            count = read_at(self._descriptor, offset + done, target[done:], cached)
+            if not count:
+                raise self._changed()
+            done += count
+
     def claim(self, start: int, end: int) -> LinkView | None:
         """Find a view in which nobody has these pages. Give them back by discarding them from its `claimed`."""
         with _maps_lock:
-            for view in self._link_views:
+            for index in range(_LINK_VIEWS):
+                if index == len(self._link_views):
+                    self._link_views.append(LinkView(self._descriptor))
+                view = self._link_views[index]
                 if not any(low < end and start < high for low, high in view.claimed.copy()):
                     view.claimed.add((start, end))
                     return view
@@ -59,13 +107,19 @@ class FileMap(mmap.mmap):
     def tensor(self, offset: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
         if not math.prod(shape):
             return torch.empty(shape, dtype=dtype)
-        return _read_only_tensor(self, dtype, offset, math.prod(shape)).view(shape).detach()
+        return _tensor_on(self, dtype, offset, math.prod(shape)).view(shape).detach()
 
     def leave_ram(self) -> None:
         """Stop counting the file's pages as this process's. The system may still cache them."""
         if sys.platform != "win32":
             for each in (self, *(view.map for view in self._link_views)):
                 each.madvise(mmap.MADV_DONTNEED)
+
+    def _changed(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self._path or 'A spill file'} has been changed or replaced since it was loaded. "
+            "Load it again; in ComfyUI, queue the job again."
+        )
 
 
 class FileSpan(NamedTuple):
@@ -83,7 +137,7 @@ def locate(tensor: torch.Tensor) -> FileSpan | None:
     return None
 
 
-def _read_only_tensor(buffer: mmap.mmap, dtype: torch.dtype, offset: int = 0, count: int = -1) -> torch.Tensor:
+def _tensor_on(buffer: mmap.mmap, dtype: torch.dtype, offset: int = 0, count: int = -1) -> torch.Tensor:
     with warnings.catch_warnings(), torch.inference_mode(False):
         warnings.filterwarnings("ignore", message="The given buffer is not writable")
         return torch.frombuffer(buffer, dtype=dtype, offset=offset, count=count)

@@ -11,7 +11,6 @@ from .allowance import Budget
 from .arbiter import Priority
 from .backends import DeviceLike, resolve_device
 from .engine import Engine
-from .file_map import locate
 from .forwards import install_forwards
 from .report import Report
 from .scope import UNWATCHED, Scope
@@ -43,7 +42,7 @@ def offload(
     if weights not in ENCODINGS:
         raise ValueError(f"weights: {weights!r} is not one of: {', '.join(ENCODINGS)}.")
     budget, rank = Budget.parse(vram, keep_free, ram), Priority.named(priority)
-    engine = Engine(module, resolve_device(device), name or type(module).__name__)
+    engine = Engine(module, resolve_device(device), name or type(module).__name__, budget.ram)
     with engine.arbiter.lock:
         engine.set_priority(rank)
         engine.set_budget(budget)
@@ -83,7 +82,9 @@ class Offloaded:
             held_bytes=vbar.held_bytes,
             ring_bytes=engine.streamer.ring_bytes,
             pinned_bytes=vbar.residency().pinned_bytes,
+            ram_budget_bytes=engine.host.share.allowed_bytes,
             locked_ram_bytes=engine.host.locked_bytes,
+            private_ram_bytes=engine.host.private_bytes,
         )
 
     def rebudget(self, vram: SizeLike = None, keep_free: SizeLike = None, ram: SizeLike = None) -> None:
@@ -134,8 +135,7 @@ class Offloaded:
         """Unlock and drop all host memory that the engine can get back from the weights' source."""
         with self._between_steps() as engine:
             engine.free_ram()
-            spans = (locate(piece.data) for weight in engine.parameters.sites for piece in weight.sources[0].pieces)
-            for file_map in {span.file_map for span in spans if span is not None}:
+            for file_map in engine.parameters.files:
                 file_map.leave_ram()
 
     def release(self) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -44,6 +44,10 @@ class Hosted:
         """The most that the model would take under this budget."""
         return min(budget.cap(self.arbiter), self._engine.placement.most_bytes)
 
+    def leave_room_for(self, pinned_by_host: Callable[[], int]) -> None:
+        """The host's own pinned memory counts against the system's one limit."""
+        self._engine.host.share.pinned_by_host = pinned_by_host
+
     def set_recipes(self, recipes: Mapping[str, Recipe]) -> None:
         with self._handle._between_steps() as engine:
             engine.set_recipes(recipes)
@@ -66,6 +70,7 @@ class Hosted:
     def showing_stored(self) -> Iterator[None]:
         """Put the stored tensors, uncast and unpatched, where the parameters are. They must only be read."""
         with self.arbiter.lock:
+            self._engine.parameters.require_unchanged_files()
             sites = self._engine.parameters.sites
             shown = [(table, name, table[name]) for each in sites.values() for table, name in each]
             for weight in sites:

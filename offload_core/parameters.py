@@ -6,9 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .layout import plain_parts
-from .placeholder import Lender, Placeholder, placeholder_for
-from .sizes import MIB
+from .file_map import FileMap
+from .layout import Layout
+from .placeholder import Lender, placeholder_for
+from .ram.share import fits_in_ram
+from .scope import UNWATCHED, Scope
+from .sizes import MIB, Size
+from .spill import require_values, spill_in_place, spilled
 from .weight import Weight
 
 # Streaming costs tens of microseconds a weight whatever its size, so the smallest stay resident.
@@ -29,17 +33,18 @@ def is_layer(module: torch.nn.Module) -> bool:
 
 
 class Parameters:
-    def __init__(self, root: torch.nn.Module, device: torch.device, lender: "weakref.ref[Lender]") -> None:
+    def __init__(self, root: torch.nn.Module, device: torch.device, lender: "weakref.ref[Lender]", ram: Size) -> None:
         self.sites: dict[Weight, list[Site]] = {}
         self.placeholders: dict[Weight, torch.Tensor] = {}
         self.weight_at: dict[tuple[int, str], Weight] = {}
         self._lender = lender
         by_identity: dict[int, Weight] = {}
         in_layers = set()
+        on_host = _on_host(root, ram)
         for name, module, site in _walk(root):
             parameter = site.table[site.name]
             if id(parameter) not in by_identity:
-                by_identity[id(parameter)] = Weight(name, _on_host(name, parameter), device)
+                by_identity[id(parameter)] = Weight(name, on_host[id(parameter)], device)
             weight = self.weight_at[id(site.table), site.name] = by_identity[id(parameter)]
             self.sites.setdefault(weight, []).append(site)
             if site.name == "weight" and is_layer(module):
@@ -51,6 +56,18 @@ class Parameters:
         for weight in self.sites:
             smallest = smallest_in_layer if weight in in_layers else _ALWAYS_WORTH_MANAGING
             (self.managed if weight.stored.dim() > 1 and weight.wire.nbytes >= smallest else self.small).append(weight)
+        self.files = self._find_files()
+
+    def require_unchanged_files(self) -> None:
+        for file_map in self.files:
+            file_map.require_unchanged()
+
+    def spill(self, scope: Scope) -> None:
+        """Move the managed weights that are in ordinary RAM to a file."""
+        private = [weight for weight in self.managed if weight.is_private]
+        for weight, moved in zip(private, spill_in_place([weight.stored for weight in private], scope), strict=True):
+            weight.move_to(moved)
+        self.files = self._find_files()
 
     def plug(self, weight: Weight, tensor: torch.Tensor) -> None:
         for table, name in self.sites[weight]:
@@ -60,6 +77,9 @@ class Parameters:
         self.placeholders[weight] = placeholder_for(weight, self._lender)
         self.plug(weight, self.placeholders[weight])
 
+    def _find_files(self) -> set[FileMap]:
+        return {file_map for weight in self.sites for file_map in weight.sources[0].files}
+
 
 def _walk(root: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, Site]]:
     for prefix, module in root.named_modules():
@@ -68,11 +88,14 @@ def _walk(root: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, Site]]:
                 yield f"{prefix}.{name}" if prefix else name, module, Site(module._parameters, name)
 
 
-def _on_host(name: str, parameter: torch.Tensor) -> torch.Tensor:
-    if any(isinstance(part, Placeholder) for part in plain_parts(parameter)):
-        raise ValueError(f"{name} is offloaded already. Release its handle first.")
-    if parameter.is_meta:
-        raise ValueError(f"{name} is on the meta device and has no values. Load the weights before offloading.")
-    if parameter.device.type == "cpu":
-        return parameter
-    return torch.nn.Parameter(parameter.detach().cpu(), parameter.requires_grad)
+def _on_host(root: torch.nn.Module, ram: Size) -> dict[int, torch.Tensor]:
+    """Each parameter by its identity or, for one on a device, a copy: in RAM if they all fit, else in a file."""
+    for name, parameter in root.named_parameters():
+        require_values(name, parameter)
+    on_host: dict[int, torch.Tensor] = {id(parameter): parameter for parameter in root.parameters()}
+    elsewhere = [parameter for parameter in on_host.values() if parameter.device.type != "cpu"]
+    if fits_in_ram(Layout(elsewhere).data_bytes, ram):
+        copies: list[torch.Tensor] = [torch.nn.Parameter(each.detach().cpu(), each.requires_grad) for each in elsewhere]
+    else:
+        copies = spilled(elsewhere, UNWATCHED)
+    return on_host | dict(zip(map(id, elsewhere), copies, strict=True))

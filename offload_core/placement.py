@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from .allowance import Allowance
 from .backends.base import DeviceMemory
-from .host_memory import HostMemory
 from .planner.split import Split, choose_split
 from .planner.step_model import Profile
+from .ram.host_memory import HostMemory, Traffic
 from .residents import Residents
 from .scope import Scope
 from .streamer import Streamer
@@ -57,7 +57,7 @@ class Placement:
         self._residents.vbar.granted_bytes = 0
         self._question = None
 
-    def apply(self, memory: DeviceMemory, order: Sequence[Weight], profile: Profile | None, scope: Scope) -> bool:
+    def apply(self, memory: DeviceMemory, traced: Sequence[Weight], profile: Profile | None, scope: Scope) -> bool:
         """Bring the device in line with what is allowed now. Returns whether anything changed."""
         vbar, demand = self._residents.vbar, self._residents.demand()
         vbar.prioritize()
@@ -77,13 +77,10 @@ class Placement:
         if self._allowance.cache_is_in_the_way(memory, growth_bytes=held - vbar.held_bytes):
             vbar.arbiter.backend.empty_cache()
 
-        rank, is_loaded = self._residents.rank, self._residents.is_loaded
-        crossing = [weight for weight in order if not is_loaded(weight)]
-        streamed = [weight for weight in crossing if rank[weight] >= split.residents]
-        if changed or crossing != self.crossing:
-            self._host.ram = self._allowance.budget.ram
-            self._host.prepare(list(dict.fromkeys(crossing)), set(streamed))
-        self.crossing = crossing
+        self.crossing = [
+            weight for weight in traced or self._residents.in_module_order if not self._residents.is_loaded(weight)
+        ]
+        self._host.prepare(self._traffic(order_is_traced=bool(traced)))
         if changed:
             self._workspace.load(scope)
             self._streamer.make_ring(split.ring_bytes, vbar.page_bytes)
@@ -102,3 +99,14 @@ class Placement:
         vbar = self._residents.vbar
         if vbar.watermark < self._residents.watermark_for(self.split.residents):
             self._allowance.stay_under(vbar.held_bytes + self.scratch_bytes)
+
+    def _traffic(self, order_is_traced: bool) -> Traffic:
+        crossing = dict.fromkeys(self.crossing)
+        streamed = [weight for weight in self._residents.by_rank[self.split.residents :] if weight in crossing]
+        # While residents load, they are sent when reached and the others ahead of that.
+        in_order = order_is_traced and len(streamed) == len(crossing)
+        return Traffic(
+            order=[source for weight in (self.crossing if in_order else crossing) for source in weight.sources],
+            streamed=[source for weight in streamed for source in weight.sources],
+            in_order=in_order,
+        )

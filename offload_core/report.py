@@ -10,6 +10,8 @@ class RunStats:
     steps: int = 0
     peak_vram_bytes: int = 0
     streamed_bytes_per_step: int = 0
+    staged_bytes_per_step: int = 0  # Of those, not locked in RAM.
+    disk_bytes_per_step: int = 0  # Of those, read from disk.
     loaded_bytes: int = 0  # Made resident during the run.
     link_bytes_per_second: float | None = None
     step_seconds: float | None = None
@@ -30,13 +32,16 @@ class Report(RunStats):
     held_bytes: int
     ring_bytes: int
     pinned_bytes: int  # Residents that a layer is reading right now.
+    ram_budget_bytes: int
     locked_ram_bytes: int
+    private_ram_bytes: int  # Weights that have no file behind them.
 
     def __str__(self) -> str:
         rate = self.link_bytes_per_second
         link = "link idle" if rate is None else f"link {rate / 1e9:.1f} GB/s"
+        disk = f" ({format_size(self.disk_bytes_per_step)} from disk)" if self.disk_bytes_per_step else ""
         return (
             f"{self.name}: {format_size(self.resident_bytes)} of {format_size(self.weight_bytes)} resident, "
-            f"{format_size(self.streamed_bytes_per_step)} streamed a step, {link}, "
+            f"{format_size(self.streamed_bytes_per_step)} streamed a step{disk}, {link}, "
             f"{self.waiting_seconds_per_step * 1000:.0f} ms a step waiting for weights"
         )

@@ -14,6 +14,7 @@ from .weight import Weight
 class Residents:
     def __init__(self, weights: Sequence[Weight], device: torch.device, annex: Annex) -> None:
         order = address_order([weight.name for weight in weights], [weight.wire.nbytes for weight in weights])
+        self.in_module_order = weights
         self.by_rank = [weights[index] for index in order]
         self.rank = {weight: rank for rank, weight in enumerate(self.by_rank)}
         self.signatures: dict[Weight, int] = {}  # What each allocation's signature was when the weight was loaded.

@@ -7,7 +7,7 @@ import torch
 
 from .backends import Backend
 from .backends.base import Event, Transfer
-from .host_memory import HostMemory
+from .ram.host_memory import HostMemory
 from .weight import Weight
 
 

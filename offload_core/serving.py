@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_map_only
 
 from .backends import Backend
 from .backends.base import Transfer
-from .host_memory import HostMemory
 from .layout import plain_parts
+from .ram.host_memory import HostMemory
 from .residents import Residents
 from .ring import Slot
 from .streamer import Streamer

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 
 from .backends import Backend
-from .host_memory import HostMemory
 from .planner.ring_layout import ring_offsets
+from .ram.host_memory import HostMemory
 from .ring import Ring, Slot
 from .weight import Weight
 

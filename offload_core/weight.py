@@ -7,6 +7,7 @@ import torch
 
 from .backends.address_space import aligned_bytes
 from .backends.base import Piece, copy_pieces
+from .file_map import locate
 from .layout import Layout, plain_parts, raw_bytes
 
 
@@ -39,7 +40,8 @@ AS_STORED = Recipe()
 class Source:
     """Host tensors that cross the link together. The pieces' offsets count from `start` in the weight's wire."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], start: int = 0) -> None:
+    def __init__(self, name: str, tensors: Sequence[torch.Tensor], start: int = 0) -> None:
+        self.name = name
         layout = Layout(tensors)
         parts = [part for tensor in tensors for part in plain_parts(tensor)]
         self.nbytes = layout.nbytes
@@ -48,6 +50,11 @@ class Source:
             for place, part in zip(layout.parts, parts, strict=True)
             if place.nbytes
         ]
+        self.spans = [locate(piece.data) for piece in self.pieces]
+        self.files = {span.file_map for span in self.spans if span is not None}
+        self.private_bytes = sum(
+            piece.data.numel() for piece, span in zip(self.pieces, self.spans, strict=True) if span is None
+        )
 
 
 class Weight:
@@ -59,8 +66,18 @@ class Weight:
         self.device = device
         self.recipe = AS_STORED
         self.wire = self.layout = self._stored_layout = Layout([stored])
-        self.sources = [Source([stored])]
+        self.sources = [Source(name, [stored])]
         self.needs_settling = False
+
+    @property
+    def is_private(self) -> bool:
+        """Whether its values are in ordinary RAM. A quantized weight's scales alone do not count."""
+        return 2 * self.sources[0].private_bytes > self._stored_layout.data_bytes
+
+    def move_to(self, stored: torch.Tensor) -> None:
+        """Take the same values from another place."""
+        self.stored = stored
+        self.sources = [Source(self.name, [stored]), *self.sources[1:]]
 
     def follow(self, recipe: Recipe, known_layouts: dict[Hashable, Layout]) -> None:
         """Take a new recipe. If its patch fails here, the weight is left as stored."""
@@ -74,7 +91,7 @@ class Weight:
                 self.layout = Layout([torch.empty_like(self.stored, dtype=recipe.dtype, device="meta")])
             if patch is not None and patch.operands:
                 self.wire = Layout([self.stored, *patch.operands])
-                self.sources.append(Source(patch.operands, start=self._stored_layout.nbytes))
+                self.sources.append(Source(self.name, patch.operands, start=self._stored_layout.nbytes))
             if patch is not None and patch.layout_key is not None:
                 if patch.layout_key not in known_layouts:
                     known_layouts[patch.layout_key] = Layout([self.read()])
@@ -98,6 +115,8 @@ class Weight:
         with torch.inference_mode(False):
             memory = aligned_bytes(self.wire.nbytes, self.device)
             for source in self.sources:
+                for file_map in source.files:
+                    file_map.require_unchanged()
                 copy_pieces(memory, source.pieces)
             tensor = self.settle(self.wire.view(memory))
             # A result patched in place would keep the operands' memory alive.

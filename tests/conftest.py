@@ -49,3 +49,33 @@ def models(tmp_path_factory):
     from comfy_support import ModelFiles
 
     return ModelFiles(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(autouse=True)
+def spill_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPILLWAY_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "spill"
+
+
+@pytest.fixture
+def driver(monkeypatch, device):
+    from ram_support import Driver
+
+    return Driver(monkeypatch, device)
+
+
+@pytest.fixture
+def mapped(tmp_path, device):
+    """A model whose weights lie in a file, its resident twin, and an input."""
+    from ram_support import stack_on_file
+
+    return stack_on_file(tmp_path / "stack.safetensors", device)
+
+
+@pytest.fixture
+def container(monkeypatch, tmp_path):
+    from ram_support import Container
+
+    if sys.platform != "linux":
+        pytest.skip("control groups are Linux's")
+    return Container(monkeypatch, tmp_path / "groups")

@@ -1,74 +1,41 @@
+import errno
+import itertools
 import mmap
+import random
+import threading
+import time
 
 import pytest
-import safetensors.torch
 import torch
-from core_support import make_stack, size_of
+from core_support import delay_compute_at_random, delay_copies, make_stack, size_of
+from hypothesis import given
+from hypothesis import strategies as st
+from ram_support import settle, watch_reads
 
-from spillway.offload_core import offload
-from spillway.offload_core.backends import backend_for
-from spillway.offload_core.checkpoint import open_checkpoint
+from spillway.offload_core import file_map, offload, to_mmap
+from spillway.offload_core.file_reads import SECTOR
+from spillway.offload_core.ram.staging_slot import cut_into_chunks
+from spillway.offload_core.sizes import KIB
+from spillway.offload_core.weight import Source
 
 
-class Driver:
-    """Watches the backend's registrations, and refuses those that a test tells it to."""
-
-    def __init__(self, monkeypatch, device):
-        self.locked, self.refuses = {}, lambda read_only: False
-        backend = backend_for(device)
-        register, unregister = backend.register, backend.unregister
-
-        def watched_register(address, nbytes, read_only):
-            assert not any(start < address + nbytes and address < end for start, (end, _) in self.locked.copy().items())
-            if self.refuses(read_only) or not register(address, nbytes, read_only):
-                return False
-            self.locked[address] = address + nbytes, read_only
-            return True
-
-        def watched_unregister(address):
-            unregister(address)
-            self.locked.pop(address, None)
-
-        monkeypatch.setattr(backend, "register", watched_register)
-        monkeypatch.setattr(backend, "unregister", watched_unregister)
-
-    def bytes_locked(self, in_file):
-        return sum(end - start for start, (end, read_only) in self.locked.copy().items() if read_only == in_file)
+def half_resident(mapped, device, **settings):
+    return offload(mapped[0], device, vram=size_of(mapped[1]) // 2, **settings)
 
 
 @pytest.fixture
-def driver(monkeypatch, device):
-    return Driver(monkeypatch, device)
-
-
-@pytest.fixture
-def mapped(tmp_path, device):
-    model, twin, x = make_stack(device)
-    safetensors.torch.save_file(model.state_dict(), tmp_path / "stack.safetensors")
-    model.load_state_dict(open_checkpoint(tmp_path / "stack.safetensors").tensors, assign=True)
-    return model, twin, x
-
-
-def run_until_settled(mapped, device, **settings):
-    model, twin, x = mapped
-    handle = offload(model, device, vram=size_of(twin) // 2, **settings)
-    host = handle._engine.host
-    with handle.run():
-        for _ in range(5):
-            assert torch.equal(model(x), twin(x))
-            for locking in host._locking.values():
-                locking.job.result()
-    host._finish_closing()
-    return handle
+def staged(monkeypatch):
+    monkeypatch.setenv("SPILLWAY_HOST_ROUTE", "staged")
 
 
 def test_direct_locks_the_files_own_pages_and_only_those_that_stream(mapped, driver, device):
-    handle = run_until_settled(mapped, device)
-    streamed = handle.report().streamed_bytes_per_step
+    handle = half_resident(mapped, device)
+    report = settle(handle, *mapped)
+    streamed = report.streamed_bytes_per_step
     if not driver.bytes_locked(in_file=True) and device.type == "cuda":
         pytest.skip("this driver does not register read-only file maps")
-    assert streamed <= driver.bytes_locked(in_file=True) <= streamed + 48 * mmap.PAGESIZE
-    assert driver.bytes_locked(in_file=False) == 0
+    assert streamed <= driver.bytes_locked(in_file=True) == report.locked_ram_bytes <= streamed + 48 * mmap.PAGESIZE
+    assert driver.bytes_locked(in_file=False) == report.staged_bytes_per_step == 0
     handle.free_ram()
     assert driver.locked == {}
     assert torch.equal(mapped[0](mapped[2]), mapped[1](mapped[2]))
@@ -80,29 +47,173 @@ def test_pinned_serves_where_direct_does_not(mapped, driver, device, monkeypatch
         monkeypatch.setenv("SPILLWAY_HOST_ROUTE", "pinned")
     else:
         driver.refuses = lambda read_only: read_only
-    handle = run_until_settled(mapped, device)
+    handle = half_resident(mapped, device)
+    report = settle(handle, *mapped)
     assert driver.bytes_locked(in_file=True) == 0
-    assert driver.bytes_locked(in_file=False) == handle.report().streamed_bytes_per_step
+    assert driver.bytes_locked(in_file=False) == report.streamed_bytes_per_step
     handle.release()
     assert driver.locked == {}
 
 
-def test_with_nothing_lockable_it_warns_and_still_runs(mapped, driver, device, caplog):
-    driver.refuses = lambda read_only: True
-    run_until_settled(mapped, device)
+def test_steps_do_not_wait_for_pinned_copies(mapped, device, monkeypatch):
+    monkeypatch.setenv("SPILLWAY_HOST_ROUTE", "pinned")
+    (model, twin, x), handle, may_pin = mapped, half_resident(mapped, device), threading.Event()
+    locks = handle._engine.host._locks
+    lock = locks.lock
+    monkeypatch.setattr(locks, "lock", lambda source: may_pin.wait(30) and lock(source))
+    assert all(torch.equal(model(x), twin(x)) for _ in range(3))
+    assert handle.report().staged_bytes_per_step == handle.report().streamed_bytes_per_step > 0
+    may_pin.set()
+    assert settle(handle, *mapped).staged_bytes_per_step == 0
+
+
+@pytest.mark.parametrize("route", ["direct", "pinned", "staged"])
+def test_a_model_that_fits_in_vram_keeps_no_ram_locked(mapped, driver, device, monkeypatch, route):
+    monkeypatch.setenv("SPILLWAY_HOST_ROUTE", route)
+    (model, twin, x), handle = mapped, offload(mapped[0], device)
+    assert all(torch.equal(model(x), twin(x)) for _ in range(2))
+    assert (driver.locked, handle.report().locked_ram_bytes) == ({}, 0)
+    assert 0 < driver.peak_bytes <= size_of(twin) // 4
+
+
+def test_staged_locks_only_its_ring_and_reads_each_weight_once_a_step(mapped, driver, device, staged, monkeypatch):
+    (model, _, x), handle = mapped, half_resident(mapped, device)
+    streamed = settle(handle, *mapped).streamed_bytes_per_step
+    reads = watch_reads(monkeypatch)
+    for _ in range(20):
+        model(x)
+    assert 18 * streamed < sum(nbytes for _, nbytes, _ in reads) < 23 * streamed
+    assert driver.bytes_locked(in_file=True) == 0 < driver.peak_bytes <= size_of(mapped[1]) // 4
+    assert handle.report().staged_bytes_per_step == streamed
+
+
+def test_staged_reads_ahead_of_the_step(mapped, device, staged, monkeypatch):
+    handle = half_resident(mapped, device)
+    reads = watch_reads(monkeypatch)
+    handle._engine.prepare()
+    first = handle._engine.parameters.managed[0]
+    while not handle._engine.host.is_ready(first):
+        time.sleep(0.001)
+    assert sum(nbytes for _, nbytes, _ in reads) >= first.wire.nbytes
+
+
+@pytest.mark.parametrize("late", ["reads", "copies", "compute"])
+@pytest.mark.parametrize("ring", ["smaller than a weight", "several weights"])
+def test_staged_is_exact_under_delay_and_in_any_order(mapped, device, staged, monkeypatch, late, ring):
+    (model, twin, x), chance, read_at = mapped, random.Random(0), file_map.read_at
+    if late == "reads":
+        monkeypatch.setattr(file_map, "read_at", lambda *read: time.sleep(chance.random() * 0.001) or read_at(*read))
+    elif late == "copies":
+        delay_copies(monkeypatch, device, seconds=0.0005)
+    else:
+        delay_compute_at_random(model, device)
+    largest = model.blocks[0].up.weight.nbytes
+    half_resident(mapped, device, ram=2 * largest if ring == "smaller than a weight" else "auto")
+    shuffle = random.Random(1)
+    orders = [None] * 3 + [(0, 7), None] * 2 + [shuffle.choices(range(8), k=6) for _ in range(3)] * 2
+    results = [model(x, order) for order in orders]
+    assert all(torch.equal(result, twin(x, order)) for result, order in zip(results, orders, strict=True))
+
+
+def test_a_failed_read_stops_the_step_and_the_next_is_right(mapped, device, staged, monkeypatch):
+    (model, _, x), calls, read_at = mapped, itertools.count(), file_map.read_at
+
+    def fail_once(*read):
+        if next(calls) == 10:
+            raise OSError(errno.EIO, "Input/output error")
+        return read_at(*read)
+
+    handle = half_resident(mapped, device)
+    settle(handle, *mapped)
+    monkeypatch.setattr(file_map, "read_at", fail_once)
+    with pytest.raises(OSError, match="Input/output error"):
+        for _ in range(3):
+            model(x)
+    assert settle(handle, *mapped).pinned_bytes == 0
+
+
+@pytest.mark.parametrize("route", ["direct", "pinned"])
+@pytest.mark.parametrize("first_refused", [0, 5, 36])
+def test_fault_14_the_nth_pin_fails(mapped, driver, device, monkeypatch, caplog, route, first_refused):
+    monkeypatch.setenv("SPILLWAY_HOST_ROUTE", route)
+    pins = itertools.count()
+    driver.refuses = lambda read_only: next(pins) >= first_refused
+    handle = half_resident(mapped, device)
+    for _ in range(2):
+        assert settle(handle, *mapped).staged_bytes_per_step > 0
     assert sum("no more memory can be pinned" in message for message in caplog.messages) == 1
+    assert torch.ones(4, device=device).sum().item() == 4
+    driver.refuses = lambda read_only: False
+    assert settle(handle, *mapped).staged_bytes_per_step == 0
 
 
-def test_ram_caps_what_is_locked(mapped, driver, device):
-    ram = size_of(mapped[1]) // 4
-    handle = run_until_settled(mapped, device, ram=ram)
-    assert ram / 2 < handle.report().locked_ram_bytes <= ram
-    assert driver.bytes_locked(in_file=True) + driver.bytes_locked(in_file=False) <= ram + 48 * mmap.PAGESIZE
-    handle.rebudget(ram="1 KB")
+@pytest.mark.parametrize("tied_by", ["identity", "memory"])
+def test_fault_14_a_tied_weight_is_pinned_twice(mapped, driver, device, caplog, tied_by):
+    model, twin, _ = mapped
+    for each in (model, twin):
+        shared = each.blocks[0].up.weight
+        for block in each.blocks[1:]:
+            block.up.weight = shared if tied_by == "identity" else torch.nn.Parameter(shared.detach(), False)
+    handle = offload(model, device, vram=size_of(twin) // 5)
+    assert settle(handle, *mapped).staged_bytes_per_step == 0
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+    assert torch.ones(4, device=device).sum().item() == 4
+
+
+def test_fault_14_the_drivers_own_refusal_leaves_no_error(device):
+    if device.type != "cuda":
+        pytest.skip("only a GPU's driver refuses")
+    from spillway.offload_core.backends import backend_for
+    from spillway.offload_core.backends.torch_cuda import TorchCudaBackend
+    from spillway.offload_core.ram.locked_pages import anonymous_pages
+
+    pages = anonymous_pages(64 * KIB)
+    for backend in (backend_for(device), TorchCudaBackend(device)):
+        assert [backend.register(pages.data_ptr(), pages.numel(), read_only=False) for _ in range(2)] == [True, False]
+        assert torch.ones(4, device=device).sum().item() == 4
+        backend.unregister(pages.data_ptr())
+
+
+def test_a_dropped_model_leaves_no_locks_and_no_threads(driver, device):
+    before = set(threading.enumerate())
+    model, twin, x = make_stack(device)
+    handle = offload(model, device, vram=size_of(twin) // 2, ram=size_of(twin) * 3 // 2)
+    settle(handle, model, twin, x)
+    assert driver.locked
+    del model, handle
+    for thread in set(threading.enumerate()) - before:
+        if not thread.name.startswith("spillway-copy"):  # The CPU's copy stream serves all models.
+            thread.join(30)
+            assert not thread.is_alive()
     assert driver.locked == {}
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 40_000), st.integers(0, 30_000), st.booleans()), max_size=6), st.integers(1, 5)
+)
+def test_chunks_carry_every_byte_once_and_share_no_sector(stored_bytes, parts, sectors):
+    source = Source("w", [stored_bytes[in_file][start : start + length] for start, length, in_file in parts])
+    carried = []
+    for chunk in cut_into_chunks(source, sectors * SECTOR):
+        free_from = 0
+        for (offset, data), span, position in chunk:
+            assert free_from <= position < position + data.numel() <= sectors * SECTOR
+            assert position % SECTOR == (span.offset % SECTOR if span else 0)
+            assert span is None or span.file_map.address + span.offset == data.data_ptr()
+            free_from = -(-(position + data.numel()) // SECTOR) * SECTOR
+            carried += range(offset, offset + data.numel())
+    assert carried == [at for offset, data in source.pieces for at in range(offset, offset + data.numel())]
+
+
+@pytest.fixture(scope="module")
+def stored_bytes(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPILLWAY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        private = torch.zeros(70_000, dtype=torch.uint8)
+        return {False: private, True: to_mmap(private)}
 
 
 def test_an_unknown_route_is_refused(monkeypatch):
     monkeypatch.setenv("SPILLWAY_HOST_ROUTE", "carrier pigeon")
-    with pytest.raises(ValueError, match=r"SPILLWAY_HOST_ROUTE.*direct, pinned"):
+    with pytest.raises(ValueError, match=r"SPILLWAY_HOST_ROUTE.*direct, pinned, staged"):
         offload(torch.nn.Linear(8, 8), "cpu")

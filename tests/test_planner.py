@@ -9,6 +9,7 @@ from spillway.offload_core.planner.addresses import address_order, block_of
 from spillway.offload_core.planner.ring_layout import reuse_distances, ring_offsets
 from spillway.offload_core.planner.split import Demand, choose_split
 from spillway.offload_core.planner.step_model import Profile, Use, predict_step_seconds
+from spillway.offload_core.planner.tiers import Streamed, Tier, choose_tiers
 from spillway.offload_core.sizes import align_up
 
 sizes_lists = st.lists(st.integers(1, 200), min_size=1, max_size=40)
@@ -100,3 +101,31 @@ def test_spare_memory_goes_to_residents_when_the_link_is_the_limit():
     demand = Demand(range(0, 1010, 10), [10] * 100, 0, 1)
     untraced, traced = choose_split(demand, 500, None), choose_split(demand, 500, even_profile(100, 0.01))
     assert traced.residents > untraced.residents
+
+
+@given(sizes_lists, st.integers(-100, 4000), st.integers(-100, 8000))
+def test_tiers_keep_to_their_room_and_waste_none(sizes, lockable, ram):
+    tiers = choose_tiers([Streamed(size, size) for size in sizes], lockable, ram)
+    held = {tier: [size for size, its in zip(sizes, tiers, strict=True) if its is tier] for tier in Tier}
+    in_ram = sum(held[Tier.LOCKED] + held[Tier.CACHED])
+    assert sum(held[Tier.LOCKED]) <= max(0, lockable)
+    assert in_ram <= max(0, ram)
+    assert all(in_ram + size > ram for size in held[Tier.DISK])
+
+
+def test_a_weight_with_no_file_is_never_left_to_the_disk():
+    assert choose_tiers([Streamed(10, 0), Streamed(10, 10)], -5, -5) == [Tier.CACHED, Tier.DISK]
+
+
+@pytest.mark.parametrize("share_in_ram", [0.2, 0.5, 0.9])
+def test_disk_reads_are_spread_over_the_step(share_in_ram):
+    layers = {"mod": 54, "qkv": 126, "out": 90}
+    names = [f"blocks.{block}.{layer}.weight" for block in range(40) for layer in layers]
+    sizes = [*layers.values()] * 40
+    order = address_order(names, sizes)
+    tiers = choose_tiers([Streamed(sizes[index], sizes[index]) for index in order], 0, int(share_in_ram * sum(sizes)))
+    by_quarter = Counter()
+    for index, tier in zip(order, tiers, strict=True):
+        by_quarter[index // 30] += sizes[index] * (tier is Tier.DISK)
+    assert max(by_quarter.values()) - min(by_quarter.values()) <= 2 * max(sizes)
+    assert min(by_quarter.values()) > 0

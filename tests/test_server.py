@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import sys
 
+import psutil
 import pytest
 import torch
 
@@ -101,3 +103,37 @@ def test_cancel_and_unload_leave_the_next_job_right(server, workflow):
     server.wait_for(lambda: server.models()[0]["held_bytes"] == 0)
     inputs_of(workflow, "KSampler")["steps"] = 3
     assert torch.equal(server.run(workflow), expected)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let a mapped file change")
+def test_a_file_replaced_between_jobs_is_loaded_again(server, workflow, models):
+    path = server.base_directory / "models" / "diffusion_models" / "changing.safetensors"
+    shutil.copy(models.flux(), path)
+    inputs_of(workflow, "SpillwayLoadWithOffload")["model_name"] = path.name
+    before = server.run(workflow)
+    os.truncate(path, 1_000_000)
+    with pytest.raises(JobError, match="is cut short"):
+        server.run(workflow)
+    shutil.copy(models.flux("fp8"), path)
+    after = server.run(workflow)
+    assert not torch.equal(after, before)
+    assert torch.equal(after, server.run(with_stock_loader(workflow)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on another process's addresses")
+def test_fault_15_a_file_that_cannot_be_mapped_is_an_error_and_the_server_lives(server, workflow, models):
+    path = server.base_directory / "models" / "diffusion_models" / "huge.safetensors"
+    shutil.copy(models.flux(), path)
+    os.truncate(path, 1 << 40)  # A hole, which takes no room on the disk.
+    process = psutil.Process(server.process.pid)
+    limits = process.rlimit(psutil.RLIMIT_AS)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + (1 << 39), limits[1]))
+    inputs_of(workflow, "SpillwayLoadWithOffload")["model_name"] = path.name
+    try:
+        with pytest.raises(JobError, match=r"huge\.safetensors could not be mapped into memory"):
+            server.run(workflow)
+    finally:
+        process.rlimit(psutil.RLIMIT_AS, limits)
+        path.unlink()
+    inputs_of(workflow, "SpillwayLoadWithOffload")["model_name"] = MODEL
+    assert torch.equal(server.run(workflow), server.run(with_stock_loader(workflow)))

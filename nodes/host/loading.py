@@ -1,5 +1,6 @@
 """Runs the stock loader so that the model's weights stay in the file."""
 
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch
 
 from ...offload_core.checkpoint import Checkpoint, open_checkpoint
 from ...offload_core.errors import CheckpointError
+from ...offload_core.ram.share import fits_in_ram
+from ...offload_core.spill import spilled
 from .model import OffloadedModel
 from .no_copy import loading_without_copies
 from .patcher import SpillwayPatcher
-from .sampling import add_sampling_wrappers
+from .sampling import add_sampling_wrappers, watched_by_comfyui
 
 _SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
 
@@ -20,10 +23,8 @@ _SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
 def load_with_offload(path: str, name: str | None = None, weights: str = "as stored", **_: Any) -> SpillwayPatcher:
     """Further keywords are for the stock loaders: ComfyUI passes them when it wants the model afresh."""
     name = name or Path(path).name
-    if path.lower().endswith(_SAFETENSORS_SUFFIXES):
-        checkpoint = open_checkpoint(path)
-    else:
-        checkpoint = Checkpoint(*comfy.utils.load_torch_file(path, return_metadata=True))
+    is_safetensors = path.lower().endswith(_SAFETENSORS_SUFFIXES)
+    checkpoint = open_checkpoint(path) if is_safetensors else _read_torch_file(path)
     host = torch.device("cpu")
     with loading_without_copies():
         stock = comfy.sd.load_diffusion_model_state_dict(
@@ -36,3 +37,16 @@ def load_with_offload(path: str, name: str | None = None, weights: str = "as sto
     patcher.cached_patcher_init = (load_with_offload, (path, name, weights))
     add_sampling_wrappers(patcher)
     return patcher
+
+
+def _read_torch_file(path: str) -> Checkpoint:
+    """One too large for RAM goes straight to a spill file. torch can map only its zip format."""
+    if fits_in_ram(Path(path).stat().st_size) or not zipfile.is_zipfile(path):
+        return Checkpoint(*comfy.utils.load_torch_file(path, return_metadata=True))
+    state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    # Where the stock loader looks for the weights.
+    inner = state.get("state_dict", next(iter(state.values())) if len(state) == 1 else None)
+    state = inner if isinstance(inner, dict) else state
+    tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+    copies = spilled(list(tensors.values()), watched_by_comfyui())
+    return Checkpoint(state | dict(zip(tensors, copies, strict=True)), None)

@@ -34,6 +34,7 @@ class OffloadedModel:
         self._recipes = RecipeBook(model, device, dynamic)
         self.handle = offload(model, device, weights=weights, name=name, entry=model.get_submodule("diffusion_model"))
         self.engine = Hosted(self.handle)
+        self.engine.leave_room_for(lambda: int(comfy.model_management.TOTAL_PINNED_MEMORY))
         self.engine.set_recipes(self._recipes.for_patches(self.engine.stored(), {}, {}))
         self.unload_was_put_off = False
         self._device = device

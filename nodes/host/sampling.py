@@ -28,19 +28,22 @@ def add_sampling_wrappers(patcher: SpillwayPatcher) -> None:
     patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _WRAPPER_KEY, _apply_as_one_step)
 
 
+def watched_by_comfyui() -> Scope:
+    bar = comfy.utils.ProgressBar(1)
+    return Scope(check=comfy.model_management.throw_exception_if_processing_interrupted, progress=bar.update_absolute)
+
+
 def _sample_as_one_run(executor: Any, noise: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     guider = executor.class_obj
     patcher = guider.model_patcher
     handle = patcher.offloaded.handle
-    bar = comfy.utils.ProgressBar(1)
-    scope = Scope(check=comfy.model_management.throw_exception_if_processing_interrupted, progress=bar.update_absolute)
     # Guess high: the first step copies every weight wherever it goes, and the second corrects the guess.
     conds_batched = 1 if getattr(guider, "cfg", None) == 1 else 2
     batched_shape = (conds_batched * noise.shape[0], *noise.shape[1:])
     # What a step's activations and times mostly depend on.
     workload = batched_shape, tuple(tuple(sorted(cond)) for group in guider.conds.values() for cond in group)
     try:
-        with handle.run(scope, workload, int(patcher.memory_required(batched_shape))):
+        with handle.run(watched_by_comfyui(), workload, int(patcher.memory_required(batched_shape))):
             return executor(noise, *args, **kwargs)
     finally:
         # The next run's sigmas are worked out where these lie, and must not depend on what stayed resident.

@@ -1,12 +1,12 @@
 """The device interface, with the defaults that suit any torch device: plain buffers and blocking copies."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import psutil
 import torch
 
+from ..system_ram import system_ram
 from .address_space import ALIGNMENT, AddressSpace, PlainSpace
 
 
@@ -78,8 +78,7 @@ class Backend:
         if self.device.type == "xpu":
             free, total = torch.xpu.mem_get_info(self.device)
             return DeviceMemory(total, free)
-        ram = psutil.virtual_memory()
-        return DeviceMemory(ram.total, ram.available)
+        return DeviceMemory(*system_ram())
 
     def empty_cache(self) -> None:
         """Return torch's unused memory to the driver."""
@@ -100,6 +99,10 @@ class Backend:
         started = PastEvent() if timed else None
         copy_pieces(target, pieces)
         return Transfer(started, PastEvent())
+
+    def copies_so_far(self) -> Callable[[], object]:
+        """Returns a call that sleeps, on any thread, until the copies enqueued up to now have finished."""
+        return lambda: None
 
     def wait(self, event: Event) -> None:
         """Make the compute stream wait for an event of the copy stream."""

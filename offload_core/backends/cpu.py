@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -45,6 +45,9 @@ class CpuBackend(Backend):
         # Compute runs on the caller's thread, so the events in `after` have already passed.
         started = self._record() if timed else None
         return Transfer(started, CopyEvent(self.copy_stream.submit(_move, target, pieces)))
+
+    def copies_so_far(self) -> Callable[[], object]:
+        return self._record().synchronize
 
     def synchronize(self) -> None:
         self._record().synchronize()

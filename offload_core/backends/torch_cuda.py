@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
@@ -72,6 +72,17 @@ class TorchCudaBackend(Backend):
         started = self._copies.record(timed) if timed else None
         self._enqueue_copy(target, pieces)
         return Transfer(started, self._copies.record(timed))
+
+    def copies_so_far(self) -> Callable[[], object]:
+        # Waiting on an ordinary event spins, and a dozen readers doing that would take every core.
+        event = torch.cuda.Event(blocking=True)
+        event.record(self.copy_stream)
+
+        def sleep() -> None:
+            with torch.cuda.device(self.device):
+                event.synchronize()
+
+        return sleep
 
     def wait(self, event: Event) -> None:
         cast(torch.cuda.Event, event).wait(self._compute().stream)

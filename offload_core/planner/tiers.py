@@ -1,0 +1,36 @@
+"""Where each streamed weight waits between steps."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Tier(Enum):
+    LOCKED = auto()  # The device copies it without the CPU.
+    CACHED = auto()  # Staged from the page cache or, if it has no file, from ordinary RAM.
+    DISK = auto()  # Staged by reads that pass the cache by, and so evict nothing.
+
+
+class Streamed(NamedTuple):
+    locked_bytes: int  # What it takes when locked.
+    file_bytes: int  # What it takes in the page cache.
+
+
+def choose_tiers(weights: Sequence[Streamed], lockable_bytes: int, ram_bytes: int) -> list[Tier]:
+    """Fill the faster tiers first. `ram_bytes` is for the locked and the cached together.
+
+    The weights come in the VBAR's order, in which every prefix leaves each block about the same bytes. So disk reads
+    are spread over the step, and a change of room moves only the weights at a tier's edge.
+    """
+    tiers = []
+    for locked_bytes, file_bytes in weights:
+        if locked_bytes <= min(lockable_bytes, ram_bytes):
+            tiers.append(Tier.LOCKED)
+            lockable_bytes -= locked_bytes
+            ram_bytes -= locked_bytes
+        elif file_bytes <= max(0, ram_bytes):
+            tiers.append(Tier.CACHED)
+            ram_bytes -= file_bytes
+        else:
+            tiers.append(Tier.DISK)
+    return tiers

@@ -1,0 +1,157 @@
+"""Gives each weight its route to the link, within the model's share of RAM."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..backends import Backend
+from ..backends.base import Event, Piece, Transfer
+from ..planner.tiers import Streamed, Tier, choose_tiers
+from ..weight import Source, Weight
+from . import pressure
+from .locker import Locker, Locks, locked_size
+from .share import RamShare, Room
+from .stager import Stager
+
+ROUTE_VARIABLE = "SPILLWAY_HOST_ROUTE"
+ROUTES = ("direct", "pinned", "staged")
+SECONDS_BETWEEN_READINGS = 1.0
+
+
+class Traffic(NamedTuple):
+    """What the coming step will send."""
+
+    order: Sequence[Source] = ()
+    streamed: Sequence[Source] = ()  # Those that every step sends, in the VBAR's order.
+    in_order: bool = False  # Whether the sends will follow `order` exactly.
+
+
+class HostMemory:
+    """Only the thread that holds `lock` calls it; workers see nothing but their own job."""
+
+    def __init__(self, backend: Backend, lock: threading.RLock, weights: Sequence[Weight]) -> None:
+        route = os.environ.get(ROUTE_VARIABLE, "").strip().lower() or ROUTES[0]
+        if route not in ROUTES:
+            raise ValueError(f"{ROUTE_VARIABLE}: {route!r} is not one of {', '.join(ROUTES)}.")
+        self._backend = backend
+        self._lock = lock
+        self._weights = weights
+        self._may_lock = route != "staged"
+        self._locks = Locks(backend, allow_direct=route == "direct")
+        self._locker = Locker(self._locks)
+        self.share = RamShare(self._locks.tally)
+        self._stager: Stager | None = None
+        self._traffic = Traffic()
+        self._tiers: dict[Source, Tier] = {}
+        self._read_at = -math.inf
+
+    @property
+    def locked_bytes(self) -> int:
+        return self._locks.tally.nbytes()
+
+    @property
+    def private_bytes(self) -> int:
+        """The weights that have no file behind them."""
+        return sum(weight.sources[0].private_bytes for weight in self._weights if weight.is_private)
+
+    @property
+    def _staging_bytes(self) -> int:
+        return self._stager.nbytes if self._stager else 0
+
+    def room(self) -> Room:
+        return self.share.room(sum(weight.wire.nbytes for weight in self._weights), self.private_bytes)
+
+    def staged_bytes(self) -> int:
+        """What streams and is not locked, or not yet."""
+        return sum(source.nbytes for source in self._tiers if self._locker.pieces(source) is None)
+
+    def disk_bytes(self) -> int:
+        return sum(source.nbytes - source.private_bytes for source, tier in self._tiers.items() if tier is Tier.DISK)
+
+    def prepare(self, traffic: Traffic) -> None:
+        """Start reading what the coming step needs first."""
+        changed, self._traffic = traffic != self._traffic, traffic
+        if changed or (traffic.order and time.monotonic() > self._read_at + SECONDS_BETWEEN_READINGS):
+            self._read_at = time.monotonic()
+            self._plan(changed, idle=False)
+
+    def fit_budget(self) -> None:
+        """Plan again, and return once no more is held than the plan allows."""
+        self._read_at = -math.inf
+        self._plan(traffic_changed=False, idle=True)
+        self._locker.finish_unlocking()
+
+    def is_ready(self, weight: Weight) -> bool:
+        """Whether `send` would not wait for a reader."""
+        stager = self._stager
+        return stager is None or all(self._locker.pieces(each) or stager.is_ready(each) for each in weight.sources)
+
+    def send(self, weight: Weight, target: torch.Tensor, after: Sequence[Event], timed: bool) -> Transfer:
+        """Enqueue the copy of a weight's wire into device memory."""
+        self._backend.push_range(f"spillway copy {weight.name}")
+        try:
+            transfers: list[Transfer] = []
+            unstaged: list[Piece] = []
+            for source in weight.sources:
+                locked = self._locker.pieces(source)
+                if locked is None and self._stager is not None:
+                    transfers += self._stager.send(source, target, () if transfers else after, timed)
+                else:
+                    unstaged += locked or source.pieces
+                self._locker.start(source)
+            if unstaged or not transfers:
+                transfers.append(self._backend.copy(target, unstaged, () if transfers else after, timed))
+            if self._stager is not None:
+                self._stager.read_ahead()
+            return Transfer(transfers[0].started, transfers[-1].finished)
+        finally:
+            self._backend.pop_range()
+
+    def end_run(self) -> None:
+        """Keep what the next run will stream, and no staging ring that it would not use."""
+        if not self.staged_bytes():
+            self._resize_staging(0)
+        self._locker.forget_refusals()
+        self._traffic = Traffic(self._traffic.streamed, self._traffic.streamed)
+
+    def release(self) -> None:
+        self._traffic = Traffic()
+        self.fit_budget()
+
+    def relieve(self) -> bool:
+        if self._lock.acquire(blocking=False):
+            try:
+                self.fit_budget()
+            finally:
+                self._lock.release()
+        return Tier.LOCKED in self._tiers.values()
+
+    def _plan(self, traffic_changed: bool, idle: bool) -> None:
+        room, traffic = self.room(), self._traffic
+        streamed = [Streamed(locked_size(each), each.nbytes - each.private_bytes) for each in traffic.streamed]
+        chosen = choose_tiers(streamed, room.lockable_bytes if self._may_lock else 0, room.ram_bytes)
+        tiers = dict(zip(traffic.streamed, chosen, strict=True))
+        changed, self._tiers = traffic_changed or tiers != self._tiers, tiers
+        self._locker.want({source for source in tiers if tiers[source] is Tier.LOCKED})
+        if Tier.LOCKED in chosen:
+            pressure.watch(self)
+        staging = room.staging_bytes if any(self._locker.pieces(source) is None for source in traffic.order) else 0
+        changed |= self._resize_staging(min(staging, self._staging_bytes) if idle else staging)
+        if changed and self._stager is not None:
+            uncached = {source for source in tiers if tiers[source] is Tier.DISK}
+            self._stager.follow(traffic.order, tiers, uncached, traffic.in_order)
+
+    def _resize_staging(self, nbytes: int) -> bool:
+        if nbytes == self._staging_bytes:
+            return False
+        if self._stager is not None:
+            self._stager.close()
+            self._stager = None
+        if nbytes:
+            self._stager = Stager(self._locks, nbytes, self._locker.pieces)
+        return True

@@ -1,0 +1,98 @@
+"""Host bytes that the device can copy from without the CPU: in the file's own map, or in pinned memory."""
+
+import mmap
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+
+import torch
+
+from ..backends import Backend
+from ..file_map import FileSpan
+from ..sizes import align_up
+
+PAGE = mmap.PAGESIZE
+
+_tallies: weakref.WeakSet["Tally"] = weakref.WeakSet()
+_tallies_lock = threading.Lock()
+
+
+class Tally:
+    """What one model has locked. Workers and finalizers change it, so each change is one dictionary operation."""
+
+    def __init__(self) -> None:
+        self._ranges: dict[object, tuple[int, bool]] = {}
+        with _tallies_lock:
+            _tallies.add(self)
+
+    def add(self, nbytes: int, in_file: bool) -> Callable[[], object]:
+        """Returns the call that takes the bytes off again."""
+        key = object()
+        self._ranges[key] = nbytes, in_file
+        return lambda: self._ranges.pop(key)
+
+    def nbytes(self, in_files_only: bool = False) -> int:
+        return sum(nbytes for nbytes, in_file in self._ranges.copy().values() if in_file or not in_files_only)
+
+
+def locked_by_all_models(in_files_only: bool = False) -> int:
+    with _tallies_lock:
+        tallies = list(_tallies)
+    return sum(tally.nbytes(in_files_only) for tally in tallies)
+
+
+class LockedPages:
+    """Pages that stay locked until `close` is called or this object is dropped."""
+
+    def __init__(self, backend: Backend, tally: Tally) -> None:
+        self._backend = backend
+        self._tally = tally
+        self._undo: list[Callable[[], object]] = []
+        self.close = weakref.finalize(self, _run_all, self._undo)
+        self.close.atexit = False
+
+    def lock_in_file(self, span: FileSpan, nbytes: int) -> torch.Tensor | None:
+        """Return a locked view of a file's bytes. None means that the system or the driver refused."""
+        start, end = span.offset, span.offset + nbytes
+        low, high = start - start % PAGE, align_up(end, PAGE)
+        try:
+            view = span.file_map.claim(low, high)
+        except OSError:
+            return None
+        if view is None:
+            return None
+        self._undo.append(lambda: view.claimed.discard((low, high)))
+        span.file_map.require_unchanged()
+        pages = view.data[low:high]
+        # Fault the pages in here, in parallel with other workers, and not under the driver's lock.
+        pages[::PAGE].max()
+        return view.data[start:end] if self._register(pages, high - low, in_file=True) else None
+
+    def pin(self, pages: torch.Tensor) -> bool:
+        """Lock what `anonymous_pages` gave. False means that the driver refused."""
+        return self._register(pages, pages.numel(), in_file=False)
+
+    def _register(self, pages: torch.Tensor, nbytes: int, in_file: bool) -> bool:
+        backend = self._backend
+        if not backend.register(pages.data_ptr(), nbytes, read_only=in_file):
+            return False
+        self._undo.append(self._tally.add(nbytes, in_file))
+        self._undo.append(lambda: backend.unregister(pages.data_ptr()))
+        return True
+
+
+def anonymous_pages(nbytes: int) -> torch.Tensor:
+    """Whole pages that go back to the system with their tensor. torch's pinned pool rounds up and keeps them."""
+    if sys.platform == "linux":
+        pages = mmap.mmap(-1, align_up(nbytes, PAGE), flags=mmap.MAP_PRIVATE)
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    else:
+        pages = mmap.mmap(-1, align_up(nbytes, PAGE))
+    with torch.inference_mode(False):
+        return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def _run_all(actions: list[Callable[[], object]]) -> None:
+    while actions:
+        actions.pop()()

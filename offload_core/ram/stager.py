@@ -1,0 +1,150 @@
+"""The `staged` route: reader threads fill a small pinned ring ahead of the copy stream."""
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from ..backends.base import Event, Piece, Transfer
+from ..sizes import KIB
+from ..weight import Source
+from .locker import Locks
+from .staging_slot import Chunk, StagingSlot, cut_into_chunks
+
+SMALLEST_RING = 64 * KIB
+_SLOTS = 32
+_SMALLEST_SLOT = 16 * KIB
+# One thread reads the page cache far more slowly than the link carries. Two cores are left for Python and the driver.
+READERS = min(16, max(4, (os.cpu_count() or 1) - 2))
+
+
+class _Read(NamedTuple):
+    slot: StagingSlot
+    job: Future[list[Piece]]
+
+
+@dataclass(eq=False)
+class _Turn:
+    """One coming send of a source. `reads` are of its first chunks."""
+
+    source: Source
+    chunks: Sequence[Chunk]
+    reads: deque[_Read] = field(default_factory=deque)
+    started: int = 0
+
+
+class Stager:
+    """Only the compute thread calls it, and only that thread enqueues copies, so their order stays the ring's.
+
+    A slot goes to its next reader as soon as its copy is enqueued. It is the reader that waits for that copy.
+    """
+
+    def __init__(self, locks: Locks, nbytes: int, is_locked: Callable[[Source], object]) -> None:
+        """`nbytes` is a power of two, and at least `SMALLEST_RING`."""
+        self.nbytes = nbytes
+        self._backend = locks.backend
+        self._is_locked = is_locked
+        self._slot_bytes = max(_SMALLEST_SLOT, nbytes // _SLOTS)
+        self._free = deque(StagingSlot(locks, self._slot_bytes) for _ in range(nbytes // self._slot_bytes))
+        # Reading ahead leaves these free: for a weight out of turn, and so that a slot's copy has time to finish.
+        self._spare_slots = len(self._free) // 4
+        self._chunks: dict[Source, list[Chunk]] = {}
+        self._turns: list[_Turn] = []
+        self._repeating: Collection[Source] = ()
+        self._uncached: Collection[Source] = ()
+        self._in_order = False
+        self._readers = ThreadPoolExecutor(READERS, thread_name_prefix="spillway-read")
+        weakref.finalize(self, self._readers.shutdown, wait=False, cancel_futures=True)
+
+    def follow(
+        self, order: Sequence[Source], repeating: Collection[Source], uncached: Collection[Source], in_order: bool
+    ) -> None:
+        """Take the coming sends. Unless `in_order`, their order is a guess, and a turn passed over may still come."""
+        self._repeating, self._uncached, self._in_order = repeating, uncached, in_order
+        self._chunks = {source: self._chunks[source] for source in order if source in self._chunks}
+        begun = {turn.source: turn for turn in reversed(self._turns) if turn.reads}
+        turns = [begun.pop(source) if source in begun else self._new_turn(source) for source in order]
+        for turn in set(self._turns).difference(turns):
+            self._abandon(turn)
+        self._turns = turns
+        self.read_ahead()
+
+    def is_ready(self, source: Source) -> bool:
+        """Whether `send` would not wait for a reader."""
+        turn = next((turn for turn in self._turns if turn.source is source), None)
+        return turn is None or (turn.started == len(turn.chunks) and all(read.job.done() for read in turn.reads))
+
+    def send(self, source: Source, target: torch.Tensor, after: Sequence[Event], timed: bool) -> list[Transfer]:
+        """Enqueue each chunk's copy as soon as it has been read, so a weight may be larger than the ring."""
+        turn = self._take_turn(source)
+        transfers: list[Transfer] = []
+        try:
+            for _ in turn.chunks:
+                self._start_reads(turn, leaving=0)
+                self.read_ahead()
+                slot, job = turn.reads[0]
+                transfers.append(self._backend.copy(target, job.result(), () if transfers else after, timed))
+                slot.last_use = self._backend.copies_so_far()
+                turn.reads.popleft()
+                self._free.append(slot)
+        finally:
+            self._abandon(turn)
+        return transfers
+
+    def read_ahead(self) -> None:
+        index = 0
+        while index < len(self._turns):
+            turn = self._turns[index]
+            if self._is_locked(turn.source):
+                self._abandon(self._turns.pop(index))
+                continue
+            self._start_reads(turn, leaving=self._spare_slots)
+            if turn.started < len(turn.chunks):
+                return
+            index += 1
+
+    def close(self) -> None:
+        self.follow((), (), (), in_order=False)
+        self._readers.shutdown(wait=False)
+        for slot in self._free:
+            slot.close()
+
+    def _new_turn(self, source: Source) -> _Turn:
+        if source not in self._chunks:
+            self._chunks[source] = cut_into_chunks(source, self._slot_bytes)
+        return _Turn(source, self._chunks[source])
+
+    def _take_turn(self, source: Source) -> _Turn:
+        index = next((index for index, turn in enumerate(self._turns) if turn.source is source), None)
+        if index is None:
+            return self._new_turn(source)
+        turn = self._turns.pop(index)
+        if self._in_order and index:
+            skipped, self._turns = self._turns[:index], self._turns[index:]
+            for each in skipped:
+                self._abandon(each)
+            self._turns += skipped
+        if source in self._repeating:
+            self._turns.append(self._new_turn(source))
+        return turn
+
+    def _start_reads(self, turn: _Turn, leaving: int) -> None:
+        source = turn.source
+        while turn.started < len(turn.chunks) and len(self._free) > leaving:
+            slot, cached = self._free.popleft(), source not in self._uncached
+            job = self._readers.submit(slot.fill, turn.chunks[turn.started], cached, source.name, slot.last_use)
+            turn.reads.append(_Read(slot, job))
+            turn.started += 1
+
+    def _abandon(self, turn: _Turn) -> None:
+        turn.started = 0
+        while turn.reads:
+            slot, job = turn.reads.popleft()
+            if not job.cancel():
+                slot.last_use = job.exception  # Waits for the reader, and does not raise.
+            self._free.append(slot)

@@ -4,12 +4,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 SPILLWAY, DEFAULT, MMGP = "Spillway", "ComfyUI default", "mmgp"
+PINNED, STAGED, FAST_DISK = "Spillway pinned", "Spillway staged", "ComfyUI --fast-disk"
+ROUTES = {SPILLWAY: "direct", PINNED: "pinned", STAGED: "staged"}
+FLAGS = {MMGP: ["--disable-dynamic-vram"], FAST_DISK: ["--fast-disk"]}
+STAGED_RAM = "2 GB"
 TEXT_TOKENS = 512
 STEPS = 10
 STEPS_TIMED = 7  # The last ones. Every contender has settled by then.
 
 Latents = dict[str, tuple[int, ...]]
 IMAGES: Latents = {f"{pixels}x{pixels}": (1, 16, pixels // 8, pixels // 8) for pixels in (1024, 1536, 2048)}
+SMALLEST_IMAGE = dict([next(iter(IMAGES.items()))])
 VIDEO: Latents = {"480p x 81": (1, 16, 21, 60, 104)}
 
 
@@ -26,12 +31,14 @@ class Case:
     vram: str = "auto"
     resident_case: str | None = None  # The same work with everything in VRAM.
     counts_memory: bool = False  # Empties torch's cache between steps, so its times mean nothing.
+    from_disk: bool = False  # Spillway is told that the system has no more RAM than its budget.
+    steps: int = STEPS
 
 
 BOTH = (SPILLWAY, DEFAULT)
 # The first case also gives the load time and the private RAM, so it meets each process fresh.
 CASES = (
-    Case("bf16", "flux", IMAGES, (*BOTH, MMGP), free_gib=8, resident_case="fits"),
+    Case("bf16", "flux", IMAGES, (*BOTH, MMGP, PINNED, STAGED, FAST_DISK), free_gib=8, resident_case="fits"),
     Case("lora", "flux", IMAGES, BOTH, free_gib=8, lora=True, resident_case="lora-fits"),
     Case("int8", "flux-int8", IMAGES, BOTH, free_gib=6, resident_case="int8-fits"),
     Case("wan", "wan", VIDEO, (SPILLWAY,), vram="2 GB", resident_case="wan-fits"),
@@ -39,7 +46,8 @@ CASES = (
     Case("lora-fits", "flux", IMAGES, (DEFAULT,), lora=True),
     Case("int8-fits", "flux-int8", IMAGES, (DEFAULT,)),
     Case("wan-fits", "wan", VIDEO, (DEFAULT,)),
-    Case("budget", "flux", dict([next(iter(IMAGES.items()))]), (SPILLWAY,), vram="4 GB", counts_memory=True),
+    Case("budget", "flux", SMALLEST_IMAGE, (SPILLWAY,), vram="4 GB", counts_memory=True),
+    Case("disk", "flux", SMALLEST_IMAGE, (STAGED,), free_gib=8, from_disk=True, steps=4),
 )
 
 
@@ -54,4 +62,5 @@ class Result:
     private_ram_bytes: int
     vram_drop_bytes: int = 0
     link_bytes_per_second: float | None = None
+    read_bytes_per_second: float | None = None  # Of the page cache or the disk, for the staged route.
     report: dict[str, Any] = field(default_factory=dict)

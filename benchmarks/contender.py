@@ -1,13 +1,15 @@
 """Runs in a process of its own: one contender, in a real ComfyUI, through its KSampler."""
 
+import contextlib
 import dataclasses
 import gc
 import hashlib
 import itertools
-import sys
+import os
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import comfy.memory_management
 import comfy.model_management
@@ -15,19 +17,23 @@ import comfy.model_patcher
 import comfy.sample
 import comfy.sd
 import comfy.utils
-import psutil
 import torch
-from cases import DEFAULT, SPILLWAY, STEPS, TEXT_TOKENS, Case, Result
+from cases import MMGP, ROUTES, STAGED, STAGED_RAM, TEXT_TOKENS, Case, Result
+from probes import private_ram
 
 from spillway.nodes.host.loading import load_with_offload
 from spillway.nodes.set_vram_budget import SetVRAMBudget
+from spillway.offload_core.ram import share
+from spillway.offload_core.ram.host_memory import ROUTE_VARIABLE
+from spillway.offload_core.sizes import parse_size
+from spillway.offload_core.system_ram import Ram, system_ram
 from testbed.stand_in_nodes import random_conditioning
 
 _MMGP_BUDGET_MB = 4000
 
 
 def run_case(contender: str, case: Case, folder: Path) -> list[Result]:
-    with torch.inference_mode(contender in (SPILLWAY, DEFAULT)):
+    with torch.inference_mode(contender != MMGP), _short_of_ram() if case.from_disk else contextlib.nullcontext():
         free_before = _free_vram()
         started = time.perf_counter()
         model = _load(contender, case, folder)
@@ -42,14 +48,23 @@ def run_case(contender: str, case: Case, folder: Path) -> list[Result]:
     return results
 
 
+def _short_of_ram() -> contextlib.AbstractContextManager[object]:
+    """Only the reading is replaced. What Spillway then leaves to the disk is read past the page cache."""
+    total = system_ram().total
+    reading = Ram(total, share.headroom(total) + (parse_size(STAGED_RAM).nbytes or 0))
+    return mock.patch.object(share, "system_ram", lambda: reading)
+
+
 def _load(contender: str, case: Case, folder: Path) -> Any:
     path = str(folder / f"{case.model}.safetensors")
-    if contender == SPILLWAY:
-        model = SetVRAMBudget.execute(load_with_offload(path), vram=case.vram)[0]
-    elif contender == DEFAULT:
-        model = comfy.sd.load_diffusion_model(path)
-    else:
+    if contender in ROUTES:
+        os.environ[ROUTE_VARIABLE] = ROUTES[contender]
+        ram = STAGED_RAM if contender == STAGED else "auto"
+        model = SetVRAMBudget.execute(load_with_offload(path), vram=case.vram, ram=ram)[0]
+    elif contender == MMGP:
         model = _load_with_mmgp(path)
+    else:
+        model = comfy.sd.load_diffusion_model(path)
     if case.lora:
         lora = comfy.utils.load_torch_file(str(folder / "lora.safetensors"))
         model = comfy.sd.load_lora_for_models(model, None, lora, 1.0, 0.0)[0]
@@ -93,9 +108,8 @@ def _sample(model: Any, contender: str, case: Case, size: str, started: float, f
 
     latent = torch.zeros(case.latents[size])
     noise, text = comfy.sample.prepare_noise(latent, 0), random_conditioning(model, 0, TEXT_TOKENS)
-    result = comfy.sample.sample(
-        model, noise, STEPS, 1.0, "euler", "simple", text, text, latent, callback=after_step, disable_pbar=True, seed=0
-    )
+    settings = case.steps, 1.0, "euler", "simple", text, text, latent
+    result = comfy.sample.sample(model, noise, *settings, callback=after_step, disable_pbar=True, seed=0)
     if not result.isfinite().all():
         raise ArithmeticError(f"{contender} gave a result that is not finite, which would compare equal to any other.")
     outcome = Result(
@@ -105,9 +119,9 @@ def _sample(model: Any, contender: str, case: Case, size: str, started: float, f
         first_step_seconds=step_ends[0] - started,
         step_seconds=[end - start for start, end in itertools.pairwise(step_ends)],
         digest=hashlib.sha256(result.numpy().tobytes()).hexdigest(),
-        private_ram_bytes=_private_ram(),
+        private_ram_bytes=private_ram(),
         vram_drop_bytes=max(drops),
-        report=dataclasses.asdict(model.offloaded.handle.report()) if contender == SPILLWAY else {},
+        report=dataclasses.asdict(model.offloaded.handle.report()) if contender in ROUTES else {},
     )
     _finish_node()
     return outcome
@@ -127,9 +141,3 @@ def _free_vram() -> int:
         return 0
     comfy.model_management.soft_empty_cache()
     return torch.cuda.mem_get_info()[0]
-
-
-def _private_ram() -> int:
-    """The whole process's RAM that no file backs."""
-    memory: Any = psutil.Process().memory_info()
-    return int(memory.private if sys.platform == "win32" else memory.rss - getattr(memory, "shared", 0))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 import tables
-from cases import CASES, DEFAULT, MMGP, SPILLWAY, STEPS_TIMED, Case, Result
+from cases import CASES, DEFAULT, FAST_DISK, FLAGS, MMGP, ROUTES, STAGED, STEPS_TIMED, Case, Result
 
 from testbed.in_process import device_flags, import_checkout, start_comfyui
 from testbed.paths import DEV
@@ -39,8 +39,13 @@ def _prepare(folder: Path, names: set[str], small: bool) -> None:
 
 def _run_case(contender: str, case: Case, folder: Path) -> list[Result]:
     from contender import run_case
+    from probes import read_bytes_per_second
 
-    return run_case(contender, case, folder)
+    results = run_case(contender, case, folder)
+    if contender != STAGED:
+        return results
+    rate = read_bytes_per_second(folder / f"{case.model}.safetensors", cached=not case.from_disk)
+    return [dataclasses.replace(result, read_bytes_per_second=rate) for result in results]
 
 
 def measure(
@@ -60,7 +65,7 @@ def shrunk(case: Case) -> Case:
 
 
 def parse_options() -> argparse.Namespace:
-    installed = [SPILLWAY, DEFAULT, *([MMGP] if importlib.util.find_spec("mmgp") else [])]
+    installed = [*ROUTES, DEFAULT, FAST_DISK, *([MMGP] if importlib.util.find_spec("mmgp") else [])]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=[case.name for case in CASES], help="default: all")
     parser.add_argument("--contenders", nargs="+", choices=installed, default=installed)
@@ -84,8 +89,8 @@ def main() -> None:
     from card import Card  # It imports torch, which a contender's process must leave to ComfyUI.
 
     card, results = Card() if has_gpu else None, []
-    for contender in options.contenders:
-        with comfyui_process(folder, *(["--disable-dynamic-vram"] if contender == MMGP else [])) as process:
+    for contender in (each for each in options.contenders if any(each in case.contenders for case in cases)):
+        with comfyui_process(folder, *FLAGS.get(contender, [])) as process:
             for case in (case for case in cases if contender in case.contenders):
                 print(f"{contender}: {case.name}", file=sys.stderr, flush=True)
                 results += measure(process, card, contender, case, folder)

@@ -3,14 +3,16 @@
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
-from cases import DEFAULT, MMGP, SPILLWAY, STEPS_TIMED, Case, Result
+from cases import DEFAULT, FAST_DISK, MMGP, PINNED, SPILLWAY, STAGED, STEPS_TIMED, Case, Result
 
 _MIB, _GIB = 1 << 20, 1 << 30
+_ROUTE_CONTENDERS = (SPILLWAY, PINNED, DEFAULT, FAST_DISK, STAGED)
 
 
 def render(cases: Sequence[Case], results: Sequence[Result]) -> str:
     found = {(result.case, result.size, result.contender): result for result in results}
     steps = ["Case", "Size", SPILLWAY, "Default", MMGP, "All in VRAM", "Floor", "Over floor", "Speed-up", "Streamed"]
+    routes = ["Size", *_ROUTE_CONTENDERS, "Staged bytes", "Staging, GB/s", "Staged floor"]
     first = [
         result for result in results if (result.case, result.size) == (cases[0].name, next(iter(cases[0].latents)))
     ]
@@ -22,13 +24,17 @@ def render(cases: Sequence[Case], results: Sequence[Result]) -> str:
         for each in results
         if (drop := each.vram_drop_bytes)
     )
-    return "\n\n".join(
-        [
-            _table([*steps, "Link, GB/s", "Equal to stock"], _step_rows(cases, found)),
-            _table([f"Case {cases[0].name}", "Load to end of first step", "Private RAM"], loads),
-            _table(["Budget", "Peak by Spillway's count", "Drop in the driver's free memory"], budgets),
-        ]
-    )
+    contents = [
+        ([*steps, "Link, GB/s", "Equal to stock"], [*_step_rows(cases, found)]),
+        ([*routes, "Staged over floor", "Equal to stock"], [*_route_rows(cases[0], found)]),
+        (
+            ["Staged from disk", "Step", "Read a step", "GB/s", "The disk's GB/s", "Share"],
+            [*_disk_rows(cases, results)],
+        ),
+        ([f"Case {cases[0].name}", "Load to end of first step", "Private RAM"], [*loads]),
+        (["Budget", "Peak by Spillway's count", "Drop in the driver's free memory"], [*budgets]),
+    ]
+    return "\n\n".join(table(header, rows) for header, rows in contents if rows)
 
 
 def _step_rows(cases: Sequence[Case], found: dict[tuple[str, str, str], Result]) -> Iterator[list[str]]:
@@ -56,6 +62,33 @@ def _step_rows(cases: Sequence[Case], found: dict[tuple[str, str, str], Result])
             ]
 
 
+def _route_rows(case: Case, found: dict[tuple[str, str, str], Result]) -> Iterator[list[str]]:
+    for size in case.latents:
+        row = [found.get((case.name, size, contender)) for contender in _ROUTE_CONTENDERS]
+        staged, resident = row[-1], found.get((case.resident_case or "", size, DEFAULT))
+        if staged is None or staged.read_bytes_per_second is None:
+            continue
+        streamed, rate = staged.report["streamed_bytes_per_step"], staged.read_bytes_per_second
+        floor = max(_median(resident), streamed / rate) if resident else None
+        equal = len({result.digest for result in row if result}) == 1
+        yield [
+            size,
+            *(f"{_median(result):.3f}" if result else "" for result in row),
+            _gib(streamed),
+            f"{rate / 1e9:.1f}",
+            *((f"{floor:.3f}", f"{_median(staged) / floor:.3f} x") if floor else ("", "")),
+            "" if (case.name, size, DEFAULT) not in found else "yes" if equal else "NO",
+        ]
+
+
+def _disk_rows(cases: Sequence[Case], results: Sequence[Result]) -> Iterator[list[str]]:
+    for result in results:
+        if result.read_bytes_per_second and any(case.from_disk and case.name == result.case for case in cases):
+            nbytes, seconds, disk = result.report["disk_bytes_per_step"], _median(result), result.read_bytes_per_second
+            rates = (f"{rate / 1e9:.2f}" for rate in (nbytes / seconds, disk))
+            yield [result.size, f"{seconds:.2f} s", _gib(nbytes), *rates, f"{nbytes / seconds / disk:.0%}"]
+
+
 def _median(result: Result) -> float:
     return statistics.median(result.step_seconds[-STEPS_TIMED:])
 
@@ -70,5 +103,5 @@ def _gib(nbytes: int) -> str:
     return f"{nbytes / _GIB:.1f} GiB"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))

@@ -89,8 +89,12 @@ def bench(arguments: list[str]) -> None:
     run(CHECKOUT / "benchmarks/sampling.py", *arguments)
 
 
+def bench_ram(arguments: list[str]) -> None:
+    run(CHECKOUT / "benchmarks/ram.py", *arguments)
+
+
 def main() -> None:
-    tasks = {task.__name__: task for task in (demo, test, lint, bench)}
+    tasks = {task.__name__.replace("_", "-"): task for task in (demo, test, lint, bench, bench_ram)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the task")

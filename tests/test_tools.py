@@ -22,3 +22,8 @@ def test_the_benchmark(tmp_path):
     contenders = ["--contenders", "Spillway", "ComfyUI default"]
     printed = run("benchmarks/sampling.py", "--small", "--folder", tmp_path, "--cases", "bf16", "fits", *contenders)
     assert [line.endswith("| yes |") for line in printed.splitlines() if "| small |" in line] == [True, True]
+
+
+def test_the_ram_benchmark():
+    printed = run("benchmarks/ram.py", "--small")
+    assert printed.count("| yes |") == 8  # Two spills, two sizes and four stages, each exact.

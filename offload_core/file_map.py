@@ -1,5 +1,6 @@
 """Maps of checkpoints and spill files, and finding the file behind a tensor."""
 
+import ctypes
 import math
 import mmap
 import os
@@ -111,6 +112,7 @@ class FileMap(mmap.mmap):
 
     def leave_ram(self) -> None:
         """Stop counting the file's pages as this process's. The system may still cache them."""
+        leave_working_set(self.address, len(self))
         if sys.platform != "win32":
             for each in (self, *(view.map for view in self._link_views)):
                 each.madvise(mmap.MADV_DONTNEED)
@@ -135,6 +137,12 @@ def locate(tensor: torch.Tensor) -> FileSpan | None:
             if 0 <= address - file_map.address < len(file_map):
                 return FileSpan(file_map, address - file_map.address)
     return None
+
+
+def leave_working_set(address: int, nbytes: int) -> None:
+    """Windows counts a file's mapped pages as in use. Unlocking pages that are not locked hands them to its cache."""
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.VirtualUnlock(ctypes.c_void_p(address), ctypes.c_size_t(nbytes))
 
 
 def _tensor_on(buffer: mmap.mmap, dtype: torch.dtype, offset: int = 0, count: int = -1) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Reads at an offset of an open file, from many threads at once, through the page cache or past it."""
 
-import errno
+import contextlib
 import os
 import sys
 
@@ -17,7 +17,7 @@ if sys.platform == "win32":
     _kernel32.ReOpenFile.argtypes = [ctypes.c_void_p, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_uint32]
     _kernel32.ReOpenFile.restype = ctypes.c_void_p
 
-    def read_at(descriptor: int, offset: int, target: memoryview, cached: bool) -> int:
+    def _read(descriptor: int, offset: int, target: memoryview, cached: bool) -> int:
         # Windows serializes the reads on one handle, so each read has its own.
         flags = 0 if cached else _NO_BUFFERING
         handle = _kernel32.ReOpenFile(msvcrt.get_osfhandle(descriptor), _GENERIC_READ, _SHARE_READ_WRITE_DELETE, flags)
@@ -29,19 +29,19 @@ if sys.platform == "win32":
 
 else:
 
-    def read_at(descriptor: int, offset: int, target: memoryview, cached: bool) -> int:
-        if not cached and sys.platform == "linux":
-            try:
-                return _read_past_cache(descriptor, offset, target)
-            except OSError as error:
-                if error.errno != errno.EINVAL:  # Which is how a file system says that it has no such reads.
-                    raise
-        return os.preadv(descriptor, [target], offset)
-
-    def _read_past_cache(descriptor: int, offset: int, target: memoryview) -> int:
+    def _read(descriptor: int, offset: int, target: memoryview, cached: bool) -> int:
+        if cached or sys.platform != "linux":
+            return os.preadv(descriptor, [target], offset)
         # Opening by descriptor reaches the same file after a rename, and a spill file that never had a name.
         uncached = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT)
         try:
             return os.preadv(uncached, [target], offset)
         finally:
             os.close(uncached)
+
+
+def read_at(descriptor: int, offset: int, target: memoryview, cached: bool) -> int:
+    if not cached:
+        with contextlib.suppress(OSError):  # Not every file system has such reads. A real fault fails again below.
+            return _read(descriptor, offset, target, cached=False)
+    return _read(descriptor, offset, target, cached=True)

@@ -4,6 +4,7 @@ import mmap
 import random
 import threading
 import time
+from concurrent.futures import wait
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from ram_support import settle, watch_reads
 
 from spillway.offload_core import file_map, offload, to_mmap
 from spillway.offload_core.file_reads import SECTOR
+from spillway.offload_core.ram import locker, staging_slot
 from spillway.offload_core.ram.staging_slot import cut_into_chunks
 from spillway.offload_core.sizes import KIB
 from spillway.offload_core.weight import Source
@@ -115,21 +117,32 @@ def test_staged_is_exact_under_delay_and_in_any_order(mapped, device, staged, mo
     assert all(torch.equal(result, twin(x, order)) for result, order in zip(results, orders, strict=True))
 
 
-def test_a_failed_read_stops_the_step_and_the_next_is_right(mapped, device, staged, monkeypatch):
-    (model, _, x), calls, read_at = mapped, itertools.count(), file_map.read_at
+def test_a_disk_that_goes_away_fails_the_step_and_no_later_one(mapped, device, staged, monkeypatch):
+    model, _, x = mapped
 
-    def fail_once(*read):
-        if next(calls) == 10:
-            raise OSError(errno.EIO, "Input/output error")
-        return read_at(*read)
+    def fail(*read):
+        raise OSError(errno.EIO, "Input/output error")
 
     handle = half_resident(mapped, device)
     settle(handle, *mapped)
-    monkeypatch.setattr(file_map, "read_at", fail_once)
-    with pytest.raises(OSError, match="Input/output error"):
-        for _ in range(3):
-            model(x)
+    with monkeypatch.context() as outage:
+        outage.setattr(file_map, "read_at", fail)
+        with pytest.raises(OSError, match="Input/output error"):
+            for _ in range(3):
+                model(x)
+        wait([read.job for turn in handle._engine.host._stager._turns for read in turn.reads])
     assert settle(handle, *mapped).pinned_bytes == 0
+
+
+@pytest.mark.parametrize("error", [OSError, MemoryError])
+def test_no_memory_for_pinned_copies_is_only_slower(mapped, device, monkeypatch, error):
+    def refuse(nbytes, error=OSError):
+        raise error
+
+    monkeypatch.setenv("SPILLWAY_HOST_ROUTE", "pinned")
+    monkeypatch.setattr(staging_slot, "anonymous_pages", refuse)
+    monkeypatch.setattr(locker, "anonymous_pages", lambda nbytes: refuse(nbytes, error))
+    assert settle(half_resident(mapped, device), *mapped).locked_ram_bytes == 0
 
 
 @pytest.mark.parametrize("route", ["direct", "pinned"])

@@ -139,6 +139,18 @@ def test_under_pressure_locked_ram_is_given_back_and_later_taken_again(
     assert settle(handle, *mapped).staged_bytes_per_step == 0
 
 
+def test_under_pressure_an_idle_model_gives_back_while_another_holds_the_device(mapped, device, container):
+    size = size_of(mapped[1])
+    idle = offload(mapped[0], device, vram=size // 4)
+    assert settle(idle, *mapped).locked_ram_bytes > size // 2
+    model, twin, x = make_stack(device)
+    running = offload(model, device, vram=size // 4)
+    with running._engine.arbiter.lock:
+        container.leave_for_weights(-300 * MIB)
+        assert torch.equal(model(x), twin(x))
+        assert idle.report().locked_ram_bytes <= size // 4
+
+
 def test_models_and_comfyui_share_the_systems_limit_on_pinned_memory(models, monkeypatch):
     size, driver = models.flux().stat().st_size, Driver(monkeypatch, DEVICE)
     monkeypatch.setattr(share, "LOCKABLE_SHARE", (GIB + size // 2) / system_ram().total)

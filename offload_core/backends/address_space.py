@@ -88,7 +88,7 @@ class PagedSpace:
 class PlainSpace:
     """One torch buffer for each committed range, where a device has no virtual memory calls."""
 
-    def __init__(self, device: torch.device, on_allocated: Callable[[], None] | None = None) -> None:
+    def __init__(self, device: torch.device, on_allocated: Callable[[torch.Tensor], None] | None = None) -> None:
         self.committed_bytes = 0
         self._device = device
         self._on_allocated = on_allocated
@@ -100,7 +100,7 @@ class PlainSpace:
         with torch.inference_mode(False):
             buffer = aligned_bytes(nbytes, self._device)
         if self._on_allocated is not None:
-            self._on_allocated()
+            self._on_allocated(buffer)
         self.committed_bytes += self.cost(offset, nbytes)
         return buffer
 

@@ -36,8 +36,7 @@ class TorchCudaBackend(Backend):
         self._computes: dict[int, _Recorder] = {}
 
     def reserve(self, nbytes: int, page_bytes: int) -> AddressSpace:
-        # torch may hand out a block that enqueued kernels still use, so copies into it must wait for them.
-        return PlainSpace(self.device, on_allocated=lambda: self.copy_stream.wait_stream(self._compute().stream))
+        return PlainSpace(self.device, on_allocated=self._share_with_copy_stream)
 
     def memory(self) -> DeviceMemory:
         free, total = torch.cuda.mem_get_info(self.device)
@@ -89,6 +88,11 @@ class TorchCudaBackend(Backend):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
+
+    def _share_with_copy_stream(self, buffer: torch.Tensor) -> None:
+        # torch may hand out a block that enqueued kernels still use, or take one back that copies still fill.
+        self.copy_stream.wait_stream(self._compute().stream)
+        buffer.record_stream(self.copy_stream)
 
     def _enqueue_copy(self, target: torch.Tensor, pieces: Sequence[Piece]) -> None:
         with torch.cuda.stream(self.copy_stream):

@@ -63,6 +63,10 @@ class HostMemory:
     def _staging_bytes(self) -> int:
         return self._stager.nbytes if self._stager else 0
 
+    @property
+    def _holds_ram(self) -> bool:
+        return self._stager is not None or Tier.LOCKED in self._tiers.values()
+
     def room(self) -> Room:
         return self.share.room(sum(weight.wire.nbytes for weight in self._weights), self.private_bytes)
 
@@ -78,6 +82,7 @@ class HostMemory:
         changed, self._traffic = traffic != self._traffic, traffic
         if changed or (traffic.order and time.monotonic() > self._read_at + SECONDS_BETWEEN_READINGS):
             self._read_at = time.monotonic()
+            pressure.look(sparing=self)
             self._plan(changed, idle=False)
 
     def fit_budget(self) -> None:
@@ -129,7 +134,7 @@ class HostMemory:
                 self.fit_budget()
             finally:
                 self._lock.release()
-        return Tier.LOCKED in self._tiers.values()
+        return self._holds_ram
 
     def _plan(self, traffic_changed: bool, idle: bool) -> None:
         room, traffic = self.room(), self._traffic
@@ -138,10 +143,10 @@ class HostMemory:
         tiers = dict(zip(traffic.streamed, chosen, strict=True))
         changed, self._tiers = traffic_changed or tiers != self._tiers, tiers
         self._locker.want({source for source in tiers if tiers[source] is Tier.LOCKED})
-        if Tier.LOCKED in chosen:
-            pressure.watch(self)
         staging = room.staging_bytes if any(self._locker.pieces(source) is None for source in traffic.order) else 0
         changed |= self._resize_staging(min(staging, self._staging_bytes) if idle else staging)
+        if self._holds_ram:
+            pressure.watch(self)
         if changed and self._stager is not None:
             uncached = {source for source in tiers if tiers[source] is Tier.DISK}
             self._stager.follow(traffic.order, tiers, uncached, traffic.in_order)

@@ -1,5 +1,6 @@
 """Host bytes that the device can copy from without the CPU: in the file's own map, or in pinned memory."""
 
+import contextlib
 import mmap
 import sys
 import threading
@@ -9,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from ..backends import Backend
-from ..file_map import FileSpan
+from ..file_map import FileSpan, leave_working_set
 from ..sizes import align_up
 
 PAGE = mmap.PAGESIZE
@@ -65,6 +66,7 @@ class LockedPages:
         self._undo.append(lambda: view.claimed.discard((low, high)))
         span.file_map.require_unchanged()
         pages = view.data[low:high]
+        self._undo.append(lambda: leave_working_set(pages.data_ptr(), pages.numel()))
         # Fault the pages in here, in parallel with other workers, and not under the driver's lock.
         pages[::PAGE].max()
         return view.data[start:end] if self._register(pages, high - low, in_file=True) else None
@@ -86,7 +88,8 @@ def anonymous_pages(nbytes: int) -> torch.Tensor:
     """Whole pages that go back to the system with their tensor. torch's pinned pool rounds up and keeps them."""
     if sys.platform == "linux":
         pages = mmap.mmap(-1, align_up(nbytes, PAGE), flags=mmap.MAP_PRIVATE)
-        pages.madvise(mmap.MADV_HUGEPAGE)
+        with contextlib.suppress(OSError):  # Some kernels have no huge pages.
+            pages.madvise(mmap.MADV_HUGEPAGE)
     else:
         pages = mmap.mmap(-1, align_up(nbytes, PAGE))
     with torch.inference_mode(False):

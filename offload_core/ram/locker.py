@@ -12,7 +12,6 @@ import torch
 
 from ..backends import Backend
 from ..backends.base import Piece
-from ..errors import CheckpointError
 from ..file_map import FileSpan
 from ..sizes import KIB
 from ..weight import Source
@@ -61,8 +60,10 @@ class Locks:
                         return None
                     locked.pieces.append(piece)
             return locked
-        except (OSError, CheckpointError):
-            return None  # The weight stays staged, and that read reports the cause to the step.
+        except Exception:
+            # The weight stays staged. If the file is at fault, that read reports the cause to the step.
+            logger.debug("Spillway: could not lock %s.", source.name, exc_info=True)
+            return None
         finally:
             self.backend.pop_range()
 

@@ -1,9 +1,12 @@
 """Lets models that are not running give locked RAM back when the system runs short."""
 
+import logging
 import threading
 import time
 import weakref
 from typing import Protocol
+
+logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LOOKS = 2.0
 
@@ -27,18 +30,27 @@ def watch(holder: Holder) -> None:
             _watcher.start()
 
 
+def look(sparing: Holder | None = None) -> bool:
+    """Ask the holders now. Returns whether any is still to be watched.
+
+    A running model calls it too: it holds the device's lock, so the watcher reaches no other model meanwhile.
+    """
+    with _lock:
+        for holder in [holder for holder in _holders if holder is not sparing]:
+            try:
+                if not holder.relieve():
+                    _holders.discard(holder)
+            except Exception:
+                logger.exception("Spillway: an idle model could not give back its RAM.")
+                _holders.discard(holder)
+        return bool(_holders)
+
+
 def _look_until_none_holds() -> None:
     global _watcher
     while True:
         time.sleep(SECONDS_BETWEEN_LOOKS)
         with _lock:
-            if not _look():
+            if not look():
                 _watcher = None
                 return
-
-
-def _look() -> bool:
-    for holder in list(_holders):
-        if not holder.relieve():
-            _holders.discard(holder)
-    return bool(_holders)

@@ -82,6 +82,8 @@ class Stager:
     def send(self, source: Source, target: torch.Tensor, after: Sequence[Event], timed: bool) -> list[Transfer]:
         """Enqueue each chunk's copy as soon as it has been read, so a weight may be larger than the ring."""
         turn = self._take_turn(source)
+        if any(read.job.done() and read.job.exception() for read in turn.reads):
+            self._abandon(turn)  # It may have failed a run ago, and the disk be back since.
         transfers: list[Transfer] = []
         try:
             for _ in turn.chunks:

@@ -60,7 +60,10 @@ class StagingSlot:
         self._locks.backend.push_range(f"spillway read {label}")
         try:
             if self._pages is None:
-                self._pages = anonymous_pages(self._nbytes)
+                try:
+                    self._pages = anonymous_pages(self._nbytes)
+                except OSError:  # The system has no memory to give, so the bytes cross from where they lie.
+                    return [cut.piece for cut in chunk]
                 self._pages[::SECTOR].zero_()  # Fault the pages in here, and not under the driver's lock.
                 self._locks.pin(self._locked, self._pages)  # If refused, it still serves, by slower copies.
             return [_read(cut, self._pages, cached) for cut in chunk]

@@ -132,7 +132,7 @@ class Engine:
                 return
             replanned = self.prepare()
             before = self.backend.memory()
-            trace = self.tracer.begin_step(bool(self.placement.crossing), replanned)
+            trace = self.tracer.begin_step(bool(self.placement.crossing), replanned, self.host.staged_bytes() > 0)
             loading = not self.tracer.stats.steps and self._has_much_to_load()
             with self._serving(trace, _LoadingProgress(self.scope, self.parameters.managed) if loading else None):
                 self.streamer.prefetch()

@@ -22,6 +22,7 @@ class Tracer:
         self._rank = rank
         self._unread: deque[tuple[StepTrace, bool]] = deque()
         self._warm = False
+        self._staging = False
 
     def begin_run(self, new_workload: bool) -> None:
         self.stats = RunStats()
@@ -32,12 +33,13 @@ class Tracer:
     def forget_times(self) -> None:
         self.profile, self._warm = None, False
 
-    def begin_step(self, uses_link: bool, replanned: bool) -> StepTrace:
+    def begin_step(self, uses_link: bool, replanned: bool, staging: bool) -> StepTrace:
         steps = self.stats.steps
         if not uses_link:
             self._unread.clear()
             self.stats.waiting_seconds_per_step, self.stats.step_seconds = 0.0, None
-        timed = uses_link and (replanned or steps < 2 or steps % _TIMED_EVERY == 0)
+        settled, self._staging = self._staging and not staging, staging
+        timed = uses_link and (replanned or settled or steps < 2 or steps % _TIMED_EVERY == 0)
         return StepTrace(started=self._backend.mark(timed=True) if timed else None)
 
     def end_step(self, trace: StepTrace) -> None:
@@ -48,7 +50,8 @@ class Tracer:
             self.order, self.profile = trace.order, None
         if trace.started is not None:
             trace.finished = self._backend.mark(timed=True)
-            self._unread.append((trace, self._warm))
+            # Readers and lockers stall the host at random, which the planner would answer with too deep a ring.
+            self._unread.append((trace, self._warm and not self._staging))
         # A workload's first step picks kernels and grows torch's cache, so its times say little.
         self._warm = True
 

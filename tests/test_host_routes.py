@@ -146,7 +146,7 @@ def test_no_memory_for_pinned_copies_is_only_slower(mapped, device, monkeypatch,
 
 
 @pytest.mark.parametrize("route", ["direct", "pinned"])
-@pytest.mark.parametrize("first_refused", [0, 5, 36])
+@pytest.mark.parametrize("first_refused", [0, 5, 20])
 def test_fault_14_the_nth_pin_fails(mapped, driver, device, monkeypatch, caplog, route, first_refused):
     monkeypatch.setenv("SPILLWAY_HOST_ROUTE", route)
     pins = itertools.count()
@@ -185,6 +185,22 @@ def test_fault_14_the_drivers_own_refusal_leaves_no_error(device):
         assert [backend.register(pages.data_ptr(), pages.numel(), read_only=False) for _ in range(2)] == [True, False]
         assert torch.ones(4, device=device).sum().item() == 4
         backend.unregister(pages.data_ptr())
+
+
+def test_the_planner_gets_times_only_from_a_step_that_stages_nothing(mapped, driver, device):
+    (model, _, x), may_lock = mapped, threading.Event()
+    driver.refuses = lambda read_only: read_only and not may_lock.wait(30)
+    handle = half_resident(mapped, device)
+    engine = handle._engine
+    with handle.run():
+        for _ in range(4):
+            model(x).sum().item()
+        assert handle.report().step_seconds > 0
+        assert engine.tracer.profile is None
+        may_lock.set()
+        engine.host._locker.finish_locking()
+        model(x)
+    assert engine.tracer.profile is not None
 
 
 def test_a_dropped_model_leaves_no_locks_and_no_threads(driver, device):

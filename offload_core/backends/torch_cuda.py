@@ -33,6 +33,8 @@ class TorchCudaBackend(Backend):
         super().__init__(device)
         self.copy_stream = torch.cuda.Stream(device)
         self._copies = _Recorder(self.copy_stream)
+        # Waiting on an ordinary event spins, and a dozen readers doing that would take every core.
+        self._sleepers = itertools.cycle([torch.cuda.Event(blocking=True) for _ in range(_EVENTS_REUSED)])
         self._computes: dict[int, _Recorder] = {}
 
     def reserve(self, nbytes: int, page_bytes: int) -> AddressSpace:
@@ -73,13 +75,13 @@ class TorchCudaBackend(Backend):
         return Transfer(started, self._copies.record(timed))
 
     def copies_so_far(self) -> Callable[[], object]:
-        # Waiting on an ordinary event spins, and a dozen readers doing that would take every core.
-        event = torch.cuda.Event(blocking=True)
+        event = next(self._sleepers)
         event.record(self.copy_stream)
 
         def sleep() -> None:
             with torch.cuda.device(self.device):
-                event.synchronize()
+                if not event.query():  # Which, unlike waiting, keeps the GIL.
+                    event.synchronize()
 
         return sleep
 

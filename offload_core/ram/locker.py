@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import logging
+import os
 import weakref
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 # Smaller tensors, such as scales, are pinned together and cross in one copy.
 _SMALLEST_DIRECT = 32 * KIB
-_WORKERS = 4
+_WORKERS = min(8, max(2, (os.cpu_count() or 1) // 2))
 
 
 def locked_size(source: Source) -> int:

@@ -1,5 +1,6 @@
 """The `staged` route: reader threads fill a small pinned ring ahead of the copy stream."""
 
+import itertools
 import os
 import weakref
 from collections import deque
@@ -10,22 +11,25 @@ from typing import NamedTuple
 
 import torch
 
-from ..backends.base import Event, Piece, Transfer
-from ..sizes import KIB
+from ..backends.base import Event, Transfer
+from ..sizes import KIB, MIB
 from ..weight import Source
 from .locker import Locks
 from .staging_slot import Chunk, StagingSlot, cut_into_chunks
 
 SMALLEST_RING = 64 * KIB
-_SLOTS = 32
+# Each chunk takes the GIL from the compute thread, so slots are as large as leaves one for every reader.
+_FEWEST_SLOTS = 16
 _SMALLEST_SLOT = 16 * KIB
+_LARGEST_SLOT = 16 * MIB
 # One thread reads the page cache far more slowly than the link carries. Two cores are left for Python and the driver.
 READERS = min(16, max(4, (os.cpu_count() or 1) - 2))
 
 
 class _Read(NamedTuple):
     slot: StagingSlot
-    job: Future[list[Piece]]
+    chunk: Chunk
+    job: Future[None]
 
 
 @dataclass(eq=False)
@@ -49,7 +53,7 @@ class Stager:
         self.nbytes = nbytes
         self._backend = locks.backend
         self._is_locked = is_locked
-        self._slot_bytes = max(_SMALLEST_SLOT, nbytes // _SLOTS)
+        self._slot_bytes = min(_LARGEST_SLOT, max(_SMALLEST_SLOT, nbytes // _FEWEST_SLOTS))
         self._free = deque(StagingSlot(locks, self._slot_bytes) for _ in range(nbytes // self._slot_bytes))
         # Reading ahead leaves these free: for a weight out of turn, and so that a slot's copy has time to finish.
         self._spare_slots = len(self._free) // 4
@@ -80,20 +84,24 @@ class Stager:
         return turn is None or (turn.started == len(turn.chunks) and all(read.job.done() for read in turn.reads))
 
     def send(self, source: Source, target: torch.Tensor, after: Sequence[Event], timed: bool) -> list[Transfer]:
-        """Enqueue each chunk's copy as soon as it has been read, so a weight may be larger than the ring."""
+        """Enqueue the copies a few chunks at a time, so a weight may be larger than the ring."""
         turn = self._take_turn(source)
         if any(read.job.done() and read.job.exception() for read in turn.reads):
             self._abandon(turn)  # It may have failed a run ago, and the disk be back since.
         transfers: list[Transfer] = []
         try:
-            for _ in turn.chunks:
+            while turn.reads or turn.started < len(turn.chunks):
                 self._start_reads(turn, leaving=0)
                 self.read_ahead()
-                slot, job = turn.reads[0]
-                transfers.append(self._backend.copy(target, job.result(), () if transfers else after, timed))
-                slot.last_use = self._backend.copies_so_far()
-                turn.reads.popleft()
-                self._free.append(slot)
+                batch = list(itertools.islice(turn.reads, self._spare_slots))
+                for read in reversed(batch):  # The last ends last, so this thread wakes once.
+                    read.job.result()
+                pieces = [piece for read in batch for piece in read.slot.pieces(read.chunk)]
+                transfers.append(self._backend.copy(target, pieces, () if transfers else after, timed))
+                copied = self._backend.copies_so_far()
+                for read in batch:
+                    read.slot.last_use = copied
+                    self._free.append(turn.reads.popleft().slot)
         finally:
             self._abandon(turn)
         return transfers
@@ -138,15 +146,15 @@ class Stager:
     def _start_reads(self, turn: _Turn, leaving: int) -> None:
         source = turn.source
         while turn.started < len(turn.chunks) and len(self._free) > leaving:
-            slot, cached = self._free.popleft(), source not in self._uncached
-            job = self._readers.submit(slot.fill, turn.chunks[turn.started], cached, source.name, slot.last_use)
-            turn.reads.append(_Read(slot, job))
+            slot, chunk = self._free.popleft(), turn.chunks[turn.started]
+            job = self._readers.submit(slot.fill, chunk, source not in self._uncached, source.name, slot.last_use)
+            turn.reads.append(_Read(slot, chunk, job))
             turn.started += 1
 
     def _abandon(self, turn: _Turn) -> None:
         turn.started = 0
         while turn.reads:
-            slot, job = turn.reads.popleft()
+            slot, _, job = turn.reads.popleft()
             if not job.cancel():
                 slot.last_use = job.exception  # Waits for the reader, and does not raise.
             self._free.append(slot)

@@ -53,36 +53,46 @@ class StagingSlot:
         self._nbytes = nbytes
         self._locked = LockedPages(locks.backend, locks.tally)
         self._pages: torch.Tensor | None = None
+        self._view = memoryview(b"")
 
-    def fill(self, chunk: Chunk, cached: bool, label: str, last_use: Callable[[], object]) -> list[Piece]:
-        """Runs on a reader thread."""
+    def fill(self, chunk: Chunk, cached: bool, label: str, last_use: Callable[[], object]) -> None:
+        """Runs on a reader thread. It calls no torch op, since each would trade the GIL with the compute thread."""
         last_use()
         self._locks.backend.push_range(f"spillway read {label}")
         try:
-            if self._pages is None:
-                try:
-                    self._pages = anonymous_pages(self._nbytes)
-                except OSError:  # The system has no memory to give, so the bytes cross from where they lie.
-                    return [cut.piece for cut in chunk]
-                self._pages[::SECTOR].zero_()  # Fault the pages in here, and not under the driver's lock.
-                self._locks.pin(self._locked, self._pages)  # If refused, it still serves, by slower copies.
-            return [_read(cut, self._pages, cached) for cut in chunk]
+            pages = self._allocate() if self._pages is None else self._pages
+            if pages is not None:
+                for cut in chunk:
+                    self._read(cut, pages.data_ptr(), cached)
         finally:
             self._locks.backend.pop_range()
+
+    def pieces(self, chunk: Chunk) -> list[Piece]:
+        """Where a filled chunk is. If the system had no memory for this slot, that is where it always was."""
+        if self._pages is None:
+            return [cut.piece for cut in chunk]
+        return [Piece(offset, self._pages[position : position + data.numel()]) for (offset, data), _, position in chunk]
 
     def close(self) -> None:
         self.last_use()
         self._locked.close()
-        self._pages = None
+        self._pages, self._view = None, memoryview(b"")
 
+    def _allocate(self) -> torch.Tensor | None:
+        try:
+            pages = anonymous_pages(self._nbytes)
+        except OSError:
+            return None
+        pages[::SECTOR].zero_()  # Fault the pages in here, and not under the driver's lock.
+        self._locks.pin(self._locked, pages)  # If refused, it still serves, by slower copies.
+        self._pages, self._view = pages, pages.numpy().data
+        return pages
 
-def _read(cut: Cut, pages: torch.Tensor, cached: bool) -> Piece:
-    (offset, data), span, position = cut
-    end = position + data.numel()
-    if span is None:
-        ctypes.memmove(pages.data_ptr() + position, data.data_ptr(), data.numel())
-    else:
-        lead = position % SECTOR
-        sectors = pages.numpy().data[position - lead : align_up(end, SECTOR)]
-        span.file_map.read_into(span.offset - lead, sectors, lead + data.numel(), cached)
-    return Piece(offset, pages[position:end])
+    def _read(self, cut: Cut, address: int, cached: bool) -> None:
+        (_, data), span, position = cut
+        if span is None:
+            ctypes.memmove(address + position, data.data_ptr(), data.numel())
+        else:
+            lead = position % SECTOR
+            sectors = self._view[position - lead : align_up(position + data.numel(), SECTOR)]
+            span.file_map.read_into(span.offset - lead, sectors, lead + data.numel(), cached)

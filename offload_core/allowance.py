@@ -16,6 +16,7 @@ _NOISE = 64 * MIB
 # A guess at the activations may be far too high, and must leave the ring room to overlap copies with compute.
 _LARGEST_GUESS_SHARE = 0.8
 _SMALLEST_RETREAT = 256 * MIB
+_FIRST_RETREAT_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Allowance:
         self._activation_bytes = 0
         self._capacity = 0
         self._ceiling: int | None = None
+        self._retreats = 0
 
     @property
     def cap(self) -> int:
@@ -56,7 +58,7 @@ class Allowance:
 
     def expect(self, workload: Hashable, activation_bytes: int) -> bool:
         """Start a run. Returns whether its workload is new, so that the estimate stands until a step is measured."""
-        self._ceiling = None
+        self._ceiling, self._retreats = None, 0
         if self.is_measured and workload == self._workload:
             return False
         self._workload, self._activation_bytes, self.is_measured = workload, activation_bytes, False
@@ -110,4 +112,7 @@ class Allowance:
         self._ceiling = nbytes
 
     def retreat(self, held_bytes: int, least_bytes: int) -> None:
-        self.stay_under(held_bytes - max(_SMALLEST_RETREAT, (held_bytes - least_bytes) // 3))
+        """A step mostly misses by little, and what is given up streams for the whole run. So start small and double."""
+        share = _FIRST_RETREAT_SHARE * 2**self._retreats
+        self._retreats += 1
+        self.stay_under(held_bytes - max(_SMALLEST_RETREAT, int((held_bytes - least_bytes) * share)))

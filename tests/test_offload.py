@@ -10,7 +10,9 @@ import pytest
 import torch
 from core_support import count_copies, make_stack, needs_gpu, size_of
 
-from spillway.offload_core import BudgetTooSmallError, Scope, offload
+from spillway.offload_core import VBAR, BudgetTooSmallError, Scope, offload
+from spillway.offload_core.allowance import Allowance
+from spillway.offload_core.arbiter import arbiter_for
 from spillway.offload_core.backends import backend_for
 from spillway.offload_core.sizes import GIB, MIB, format_size
 
@@ -228,3 +230,13 @@ def test_bad_arguments_leave_the_module_alone(arguments, cause):
 def test_a_module_without_values_is_refused():
     with pytest.raises(ValueError, match="weight is on the meta device"):
         offload(torch.nn.Linear(8, 8, device="meta"), "cpu")
+
+
+def test_running_out_of_memory_costs_little_at_first_and_soon_reaches_the_minimum():
+    allowance = Allowance(arbiter_for(torch.device("cpu")))
+    least, held = 1 << 30, [9 << 30]
+    while held[-1] > least:
+        allowance.retreat(held[-1], least)
+        held.append(allowance.allowed(VBAR(4096, "cpu"), pool=64 << 30, least_bytes=least))
+    assert held[0] - held[1] == 512 << 20
+    assert len(held) <= 6

@@ -1,9 +1,10 @@
 import folder_paths
 from comfy_api.latest import io
 
+from ..offload_core.encodings.table import ENCODINGS, UNENCODED
 from ..offload_core.file_map import file_version
-from ..offload_core.handle import ENCODINGS
 from .host.loading import load_with_offload
+from .host.model import times_spoilt
 
 
 class LoadWithOffload(io.ComfyNode):
@@ -25,8 +26,9 @@ class LoadWithOffload(io.ComfyNode):
                 io.Combo.Input(
                     "weights",
                     options=list(ENCODINGS),
-                    default=ENCODINGS[0],
-                    tooltip="How the weights are kept. 'as stored' gives the same image as the stock loader.",
+                    default=UNENCODED,
+                    tooltip="How the weights are kept. 'as stored' gives the same image as the stock loader. 'int8' "
+                    "halves a bf16 model and 'int4' quarters it, so that less is streamed, but they change the image.",
                 ),
             ],
             outputs=[io.Model.Output(tooltip="Use it like any model: with LoRAs, patches, ControlNets and samplers.")],
@@ -34,11 +36,11 @@ class LoadWithOffload(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, model_name: str | None = None, **_: object) -> str:
-        """Makes ComfyUI load the model again once its file has changed. A name that is linked in is not known yet."""
+        """Makes ComfyUI load the model again once a file of it has changed. A name that is linked in is not known yet."""
         path = folder_paths.get_full_path("diffusion_models", model_name) if isinstance(model_name, str) else None
-        return str(path and file_version(path))
+        return str(path and (file_version(path), times_spoilt(model_name)))
 
     @classmethod
-    def execute(cls, model_name: str, weights: str = ENCODINGS[0]) -> io.NodeOutput:
+    def execute(cls, model_name: str, weights: str = UNENCODED) -> io.NodeOutput:
         path = folder_paths.get_full_path_or_raise("diffusion_models", model_name)
         return io.NodeOutput(load_with_offload(path, model_name, weights))

@@ -2,6 +2,7 @@
 
 from .errors import BudgetTooSmallError, CheckpointError, SpillError
 from .handle import Offloaded, offload
+from .marlin_linear import MarlinLinear
 from .scope import Scope
 from .spill import model_to_mmap, to_mmap
 from .vbar import VBAR
@@ -10,6 +11,7 @@ __all__ = [
     "VBAR",
     "BudgetTooSmallError",
     "CheckpointError",
+    "MarlinLinear",
     "Offloaded",
     "Scope",
     "SpillError",

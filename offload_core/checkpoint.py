@@ -53,7 +53,7 @@ class _Entry(NamedTuple):
     end: int
 
 
-def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
+def open_checkpoint(path: str | os.PathLike[str], replaceable: bool = False) -> Checkpoint:
     """Map the file. No weight is read, and the map lasts as long as any of its tensors."""
     path = Path(path)
     with path.open("rb") as file:
@@ -66,7 +66,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         except CheckpointError as error:
             raise CheckpointError(f"{path} {error}.") from None
         try:
-            file_map = FileMap.of(file, path)
+            file_map = FileMap.of(file, path, replaceable)
         except OSError as error:
             raise CheckpointError(f"{path} could not be mapped into memory: {error}") from error
     tensors = {name: file_map.tensor(entry.start, entry.dtype, entry.shape) for name, entry in entries.items()}

@@ -14,6 +14,7 @@ from .parameters import Parameters
 from .placeholder import private_lease
 from .placement import Placement
 from .ram.host_memory import HostMemory
+from .recipe import AS_STORED, Recipe
 from .residents import Residents
 from .scope import UNWATCHED, Scope
 from .serving import Lease, WeightServer
@@ -21,7 +22,7 @@ from .sizes import Size
 from .streamer import Streamer
 from .trace import StepTrace
 from .tracer import Tracer
-from .weight import AS_STORED, Recipe, Weight
+from .weight import Weight
 from .workspace import Workspace
 
 
@@ -44,6 +45,7 @@ class Engine:
         self.server = WeightServer(self.backend, self.residents, self.streamer, self.host)
         self.tracer = Tracer(self.backend, self.residents.rank)
         self.copies_in_use = self.workspace.copies_in_use
+        self._count_scratch()
 
     def set_budget(self, budget: Budget) -> None:
         """A budget that is too small, or whose spill fails, is refused, and the old one stays."""
@@ -86,7 +88,7 @@ class Engine:
                 self.workspace.mark_stale(weight)
                 self.parameters.renew_placeholder(weight)
             self.residents.mark_stale([weight for weight in changed if weight in self.residents.rank])
-            self.placement.scratch_bytes = max(weight.recipe.scratch_bytes for weight in self.parameters.sites)
+            self._count_scratch()
             self.workspace.survey()
 
     def begin_run(self, workload: Hashable, activation_bytes: int) -> None:
@@ -178,6 +180,9 @@ class Engine:
             self.server.release_lingering()
             stats.loaded_bytes += trace.loaded_bytes
             stats.peak_vram_bytes = max(stats.peak_vram_bytes, vbar.held_bytes + self.placement.scratch_bytes)
+
+    def _count_scratch(self) -> None:
+        self.placement.scratch_bytes = max((weight.scratch_bytes for weight in self.parameters.sites), default=0)
 
     def _has_much_to_load(self) -> bool:
         rank, residents = self.residents.rank, self.placement.split.residents

@@ -58,19 +58,27 @@ class FileMap(mmap.mmap):
     _link_views: list[LinkView]
 
     @classmethod
-    def of(cls, file: IO[bytes], path: Path | None) -> "FileMap":
-        """A user's file, at `path`, is mapped read-only. A spill file has no path, and its tensors may be written."""
+    def of(cls, file: IO[bytes], path: Path | None, replaceable: bool = False) -> "FileMap":
+        """A file at `path` is mapped read-only. A spill file has no path, and its tensors may be written.
+
+        `replaceable` says that whatever takes the file's place has the same contents.
+        """
         file_map = cls(file.fileno(), 0, access=mmap.ACCESS_WRITE if path is None else mmap.ACCESS_READ)
         file_map.address = _tensor_on(file_map, torch.uint8).data_ptr()
         file_map._descriptor = os.dup(file.fileno())
         weakref.finalize(file_map, os.close, file_map._descriptor).atexit = False
         file_map._path = path and path.absolute()
-        file_map._path_version = file_version(path) if path else None
+        file_map._path_version = file_version(path) if path and not replaceable else None
         file_map._written_at = os.fstat(file.fileno()).st_mtime_ns
         file_map._link_views = []
         with _maps_lock:
             _open_maps.add(file_map)
         return file_map
+
+    @property
+    def identity(self) -> tuple[int, int] | None:
+        """Its size and date, which survive a move. A spill file has none, since its tensors may be written."""
+        return None if self._path is None else (len(self), self._written_at)
 
     def require_unchanged(self) -> None:
         """Call before touching the map: a page that the file no longer has would kill the process.
@@ -81,7 +89,7 @@ class FileMap(mmap.mmap):
             return
         opened = os.fstat(self._descriptor)
         rewritten = (opened.st_size, opened.st_mtime_ns) != (len(self), self._written_at)
-        if rewritten or file_version(self._path) not in (None, self._path_version):
+        if rewritten or (self._path_version and file_version(self._path) not in (None, self._path_version)):
             raise self._changed()
 
     def read_into(self, offset: int, target: memoryview, needed: int, cached: bool = True) -> None:

@@ -3,22 +3,24 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import torch
 
 from .allowance import Budget
 from .arbiter import Priority
 from .backends import DeviceLike, resolve_device
+from .encodings.layers import encoded_layers
+from .encodings.table import encoding_named
 from .engine import Engine
 from .forwards import install_forwards
+from .parameters import Site
 from .report import Report
 from .scope import UNWATCHED, Scope
 from .sizes import SizeLike
+from .spill import spill_in_place
 
 logger = logging.getLogger(__name__)
-
-ENCODINGS = ("as stored",)
 
 
 def offload(
@@ -32,28 +34,50 @@ def offload(
     priority: str = "normal",
     name: str | None = None,
     entry: torch.nn.Module | None = None,
+    scope: Scope = UNWATCHED,
 ) -> "Offloaded":
     """Make `module` run on `device` with at most `vram` of its weights there. It is changed in place.
 
     Sizes are text (`6 GB`, `50%`, `auto`) or whole bytes. A step is one call of `entry`, by default the module.
+    `scope` watches the encoding that `weights` asks for.
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"offload() takes a torch.nn.Module, not {type(module).__name__}.")
-    if weights not in ENCODINGS:
-        raise ValueError(f"weights: {weights!r} is not one of: {', '.join(ENCODINGS)}.")
-    budget, rank = Budget.parse(vram, keep_free, ram), Priority.named(priority)
-    engine = Engine(module, resolve_device(device), name or type(module).__name__, budget.ram)
-    with engine.arbiter.lock:
-        engine.set_priority(rank)
-        engine.set_budget(budget)
-        return Offloaded(engine, module, module if entry is None else entry)
+    budget, rank, encoding = Budget.parse(vram, keep_free, ram), Priority.named(priority), encoding_named(weights)
+    device, name = resolve_device(device), name or type(module).__name__
+    encoded = encoded_layers(module, encoding, device, name, scope) if encoding else {}
+    # Only `release` needs the originals again, and until then they must take neither VRAM nor RAM.
+    sites = [Site(layer._parameters, "weight") for layer in encoded]
+    originals = list(zip(sites, spill_in_place([table[key] for table, key in sites], scope), strict=True))
+    try:
+        _plug(zip(sites, encoded.values(), strict=True))
+        engine = Engine(module, device, name, budget.ram)
+        with engine.arbiter.lock:
+            engine.set_priority(rank)
+            engine.set_budget(budget)
+            return Offloaded(engine, module, module if entry is None else entry, originals)
+    except BaseException:
+        _plug(originals)
+        raise
+
+
+def _plug(tensors: Iterable[tuple[Site, torch.Tensor]]) -> None:
+    for (table, name), tensor in tensors:
+        table[name] = tensor
 
 
 class Offloaded:
     """The module stays offloaded if this is dropped, and its memory goes when both are."""
 
-    def __init__(self, engine: Engine, module: torch.nn.Module, entry: torch.nn.Module) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        module: torch.nn.Module,
+        entry: torch.nn.Module,
+        originals: Sequence[tuple[Site, torch.Tensor]] = (),
+    ) -> None:
         self._engine = engine
+        self._originals = originals
         self._released = False
         for weight in engine.parameters.sites:
             engine.parameters.renew_placeholder(weight)
@@ -139,7 +163,7 @@ class Offloaded:
                 file_map.leave_ram()
 
     def release(self) -> None:
-        """Leave a plain module, with its parameters on the CPU."""
+        """Leave a plain module, with its own parameters, on the CPU."""
         if self._released:
             return
         with self._between_steps() as engine:
@@ -149,6 +173,7 @@ class Offloaded:
                 forward.remove()
             for weight in engine.parameters.sites:
                 engine.parameters.plug(weight, weight.stored)
+            _plug(self._originals)
             self._released = True
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ import torch
 from .allowance import DEFAULT_KEEP_FREE, Budget
 from .arbiter import Priority
 from .handle import Offloaded
-from .weight import Recipe
+from .recipe import Recipe
 
 
 class Hosted:
@@ -30,6 +30,9 @@ class Hosted:
     def is_in_step(self) -> bool:
         """Whether the caller is inside the model's own forward."""
         return self._engine.step_thread == threading.get_ident()
+
+    def require_unchanged_files(self) -> None:
+        self._engine.parameters.require_unchanged_files()
 
     def step(self) -> contextlib.AbstractContextManager[None]:
         return self._engine.step()

@@ -1,6 +1,6 @@
 """Tensors as runs of bytes: taking them apart, and viewing device bytes as tensors again."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,6 +67,11 @@ def _assemble(wrapper: _Wrapper | None, parts: Iterator[torch.Tensor]) -> torch.
         inner, wrapper.context, wrapper.shape, wrapper.stride
     )
     return tensor
+
+
+def with_parts(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """The same kind of tensor, around changed parts."""
+    return _assemble(_describe(tensor), map(change, plain_parts(tensor)))
 
 
 class Layout:

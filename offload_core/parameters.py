@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .file_map import FileMap
-from .layout import Layout
+from .layout import Layout, with_parts
 from .placeholder import Lender, placeholder_for
 from .ram.share import fits_in_ram
 from .scope import UNWATCHED, Scope
@@ -95,7 +95,10 @@ def _on_host(root: torch.nn.Module, ram: Size) -> dict[int, torch.Tensor]:
     on_host: dict[int, torch.Tensor] = {id(parameter): parameter for parameter in root.parameters()}
     elsewhere = [parameter for parameter in on_host.values() if parameter.device.type != "cpu"]
     if fits_in_ram(Layout(elsewhere).data_bytes, ram):
-        copies: list[torch.Tensor] = [torch.nn.Parameter(each.detach().cpu(), each.requires_grad) for each in elsewhere]
+        copies: list[torch.Tensor] = [
+            torch.nn.Parameter(with_parts(each, lambda part: part.detach().cpu()), each.requires_grad)
+            for each in elsewhere
+        ]
     else:
         copies = spilled(elsewhere, UNWATCHED)
     return on_host | dict(zip(map(id, elsewhere), copies, strict=True))

@@ -11,9 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .layout import plain_parts
 from .serving import Lease
+from .subclassing import ALIASING_OPS, ServesCopies, written_tensors
 from .weight import Weight
-
-_ALIASING_OPS = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
 
 class Lender(Protocol):
@@ -30,7 +29,7 @@ def private_lease(weight: Weight) -> Lease:
     return lease
 
 
-class Placeholder(torch.Tensor):
+class Placeholder(ServesCopies):
     """Stands for one plain part of a weight, with the shape, type and device that its layer sees."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -60,7 +59,7 @@ class Placeholder(torch.Tensor):
         base = args[0]
         # Autograd ties a view to its base, and the two must be of one kind.
         with torch.inference_mode(base.is_inference()), torch.no_grad():
-            if func in _ALIASING_OPS:
+            if func in ALIASING_OPS:
                 return Placeholder(base._weight, base._index, base._lender)
             return _call_on_values(func, args, kwargs)
 
@@ -80,27 +79,6 @@ class Placeholder(torch.Tensor):
     def _part_of(self, leases: dict[Weight, Lease]) -> torch.Tensor:
         return plain_parts(leases[self._weight].tensor)[self._index]
 
-    def data_ptr(self) -> int:
-        return self._exposed().data_ptr()
-
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._exposed().__dlpack__(*args, **kwargs)
-
-    def untyped_storage(self) -> torch.UntypedStorage:
-        return self._owned().untyped_storage()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._owned().numpy(force=force)
-
-    def tolist(self) -> Any:
-        return self._owned().tolist()
-
-    def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return self._owned()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._owned().__reduce_ex__(protocol)
-
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Placeholder({self._weight.name}, {tuple(self.shape)}, {self.dtype}, {self.device})"
 
@@ -116,16 +94,12 @@ def placeholder_for(weight: Weight, lender: "weakref.ref[Lender]") -> torch.Tens
 
 
 def _refuse_writes(func: Any, args: Any, kwargs: Any) -> None:
-    if not func._schema.is_mutable:
-        return
-    for position, argument in enumerate(func._schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            for value in tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name)):
-                if isinstance(value, Placeholder):
-                    raise RuntimeError(
-                        f"{value._weight.name} is offloaded and cannot be changed in place. "
-                        "Change it before offloading or, in ComfyUI, through a model patch."
-                    )
+    for value in written_tensors(func, args, kwargs):
+        if isinstance(value, Placeholder):
+            raise RuntimeError(
+                f"{value._weight.name} is offloaded and cannot be changed in place. "
+                "Change it before offloading or, in ComfyUI, through a model patch."
+            )
 
 
 @contextlib.contextmanager

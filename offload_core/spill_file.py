@@ -15,20 +15,18 @@ import psutil
 import torch
 
 from .backends.address_space import ALIGNMENT
+from .cache_folder import CACHE_VARIABLE, cache_folder
 from .errors import SpillError
 from .file_map import FileMap
 from .scope import Scope
 from .sizes import MIB, align_up, format_size
 
-CACHE_VARIABLE = "SPILLWAY_CACHE_DIR"
 _SUFFIX = ".spill"
 _CHUNK = 32 * MIB
 
 
 def spill_folder() -> Path:
-    """Not the temp folder, which is often in RAM. Windows' `set` keeps the quotes around a path."""
-    chosen = os.environ.get(CACHE_VARIABLE, "").strip().strip('"')
-    return (Path(chosen).expanduser() if chosen else Path.home() / ".cache" / "spillway") / "spill"
+    return cache_folder() / "spill"
 
 
 def sweep_leftovers() -> None:

@@ -1,40 +1,15 @@
 """A parameter under the engine's care: its bytes on the host, and how they become the tensor that a layer uses."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
 
 import torch
 
 from .backends.address_space import aligned_bytes
 from .backends.base import Piece, copy_pieces
+from .encodings.tensor import EncodedWeight
 from .file_map import locate
 from .layout import Layout, plain_parts, raw_bytes
-
-
-@dataclass(frozen=True, eq=False)
-class Patch:
-    """A change to a weight, such as a LoRA, made on the device each time the weight arrives there.
-
-    `apply(weight, operands)` may overwrite its arguments, and must give the same bits at every call.
-    `operands` are host tensors that travel with the weight.
-    `layout_key` is None if the result is laid out like the weight; else equal keys promise equal layouts.
-    """
-
-    apply: Callable[[torch.Tensor, Sequence[torch.Tensor]], torch.Tensor]
-    operands: Sequence[torch.Tensor] = ()
-    layout_key: Hashable | None = None
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """From file to model: a cast, then a patch. `scratch_bytes` is what these and the layer take from torch."""
-
-    dtype: torch.dtype | None = None
-    patch: Patch | None = None
-    scratch_bytes: int = 0
-
-
-AS_STORED = Recipe()
+from .recipe import AS_STORED, Recipe
 
 
 class Source:
@@ -68,6 +43,7 @@ class Weight:
         self.wire = self.layout = self._stored_layout = Layout([stored])
         self.sources = [Source(name, [stored])]
         self.needs_settling = False
+        self.scratch_bytes = stored.scratch_bytes(device) if isinstance(stored, EncodedWeight) else 0
 
     @property
     def is_private(self) -> bool:
@@ -84,14 +60,22 @@ class Weight:
         patch, cast = recipe.patch, recipe.dtype not in (None, self.stored.dtype)
         self.recipe = recipe
         self.needs_settling = cast or patch is not None
+        self.scratch_bytes = recipe.scratch_bytes
         self.sources = self.sources[:1]
         self.wire = self.layout = self._stored_layout
         try:
-            if cast:
-                self.layout = Layout([torch.empty_like(self.stored, dtype=recipe.dtype, device="meta")])
             if patch is not None and patch.operands:
                 self.wire = Layout([self.stored, *patch.operands])
                 self.sources.append(Source(self.name, patch.operands, start=self._stored_layout.nbytes))
+            if isinstance(self.stored, EncodedWeight):
+                # It stays encoded wherever it is, and carries its recipe to the layer.
+                following = self.stored.following(recipe)
+                self.wire = self.layout = Layout([following])
+                self.scratch_bytes += following.scratch_bytes(self.device)
+                self.needs_settling = False
+                return
+            if cast:
+                self.layout = Layout([torch.empty_like(self.stored, dtype=recipe.dtype, device="meta")])
             if patch is not None and patch.layout_key is not None:
                 if patch.layout_key not in known_layouts:
                     known_layouts[patch.layout_key] = Layout([self.read()])
@@ -118,7 +102,10 @@ class Weight:
                 for file_map in source.files:
                     file_map.require_unchanged()
                 copy_pieces(memory, source.pieces)
-            tensor = self.settle(self.wire.view(memory))
+            arrived = self.wire.view(memory)
+            if not self.needs_settling:
+                return self.as_parameter(arrived[0])
+            tensor = self.settle(arrived)
             # A result patched in place would keep the operands' memory alive.
             return self.as_parameter(tensor.clone() if len(self.sources) > 1 else tensor)
 

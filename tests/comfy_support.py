@@ -18,6 +18,24 @@ DEVICE = comfy.model_management.get_torch_device()
 # On a GPU the model must span many 2 MiB pages for a budget to mean anything.
 FLUX = {"hidden": 768 if DEVICE.type == "cuda" else 256, "double": 2, "single": 4, "text_width": 256}
 FLOAT_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.float8_e4m3fn}
+WIDTH = FLUX["hidden"]
+LAYER = "diffusion_model.double_blocks.1.img_attn.proj"
+UP, DOWN = (WIDTH, 4), (4, WIDTH)
+ADAPTERS = {
+    "lora": {"lora_up.weight": UP, "lora_down.weight": DOWN},
+    "dora": {"lora_up.weight": UP, "lora_down.weight": DOWN, "dora_scale": (WIDTH, 1)},
+    "loha": {"hada_w1_a": UP, "hada_w1_b": DOWN, "hada_w2_a": UP, "hada_w2_b": DOWN},
+    "lokr": {"lokr_w1": (8, 8), "lokr_w2": (WIDTH // 8, WIDTH // 8)},
+    "glora": {"a1.weight": UP, "a2.weight": DOWN, "b1.weight": UP, "b2.weight": DOWN},
+    "oft": {"oft_blocks": (WIDTH // 16, 16, 16)},
+    "boft": {"oft_blocks": (2, WIDTH // 16, 16, 16)},
+    "diff": {"diff": (WIDTH, WIDTH), "diff_b": (WIDTH,)},
+    "set": {"set_weight": (WIDTH, WIDTH)},
+}
+
+
+def tensors(layer, shapes, scale=0.1):
+    return {f"{layer}.{name}": checkpoints.random_tensor(name, shape, scale).cpu() for name, shape in shapes.items()}
 
 
 class ModelFiles:
@@ -42,9 +60,9 @@ def load_stock(path, **options):
         return comfy.sd.load_diffusion_model(str(path), **options)
 
 
-def load_ours(path):
+def load_ours(path, weights="as stored"):
     with torch.inference_mode():
-        return load_with_offload(str(path))
+        return load_with_offload(str(path), weights=weights)
 
 
 def with_lora(model, lora, strength=1.0):
@@ -81,3 +99,14 @@ def sample(model, steps=3, side=8, cfg=1.0, condition=lambda conditioning: condi
         ]
     assert result.isfinite().all()
     return result
+
+
+def one_result(model):
+    """The result at no, half and full residency, which must be the same."""
+    results = []
+    for share in (0, 0.5, 2):
+        results.append(sample(at_residency(model, share)))
+        assert report(model).peak_vram_bytes <= report(model).budget_bytes
+    assert torch.equal(results[0], results[1])
+    assert torch.equal(results[0], results[2])
+    return results[0]

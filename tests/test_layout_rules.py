@@ -31,6 +31,7 @@ def imports(path):
     [
         ("__init__.py", (".nodes",), set()),
         ("offload_core/**/*.py", (".offload_core", ".kernels"), set()),
+        ("kernels/*.py", (".kernels",), set()),
         ("nodes/*.py", (".nodes", ".offload_core"), COMFYUI_PUBLIC),
         ("nodes/host/*.py", (".nodes.host", ".offload_core"), {"comfy"}),
     ],
@@ -54,5 +55,7 @@ def test_the_library_runs_without_comfyui(tmp_path):
 
 def test_every_package_is_listed_for_installing():
     listed = set(re.findall(r'"spillway\.([\w.]+)"', (CHECKOUT / "pyproject.toml").read_text(encoding="utf-8")))
-    folders = (path.parent for top in ("nodes", "offload_core") for path in (CHECKOUT / top).rglob("__init__.py"))
+    folders = (
+        path.parent for top in ("kernels", "nodes", "offload_core") for path in (CHECKOUT / top).rglob("__init__.py")
+    )
     assert listed == {".".join(folder.relative_to(CHECKOUT).parts) for folder in folders}

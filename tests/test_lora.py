@@ -5,38 +5,23 @@ import pytest
 import torch
 from comfy.cli_args import args
 from comfy_support import (
+    ADAPTERS,
     DEVICE,
-    FLUX,
+    DOWN,
+    LAYER,
+    UP,
+    WIDTH,
     at_residency,
     load_ours,
     load_stock,
+    one_result,
     report,
     sample,
+    tensors,
     with_budget,
     with_lora,
     with_priority,
 )
-
-from testbed.checkpoints import random_tensor
-
-WIDTH = FLUX["hidden"]
-LAYER = "diffusion_model.double_blocks.1.img_attn.proj"
-UP, DOWN = (WIDTH, 4), (4, WIDTH)
-ADAPTERS = {
-    "lora": {"lora_up.weight": UP, "lora_down.weight": DOWN},
-    "dora": {"lora_up.weight": UP, "lora_down.weight": DOWN, "dora_scale": (WIDTH, 1)},
-    "loha": {"hada_w1_a": UP, "hada_w1_b": DOWN, "hada_w2_a": UP, "hada_w2_b": DOWN},
-    "lokr": {"lokr_w1": (8, 8), "lokr_w2": (WIDTH // 8, WIDTH // 8)},
-    "glora": {"a1.weight": UP, "a2.weight": DOWN, "b1.weight": UP, "b2.weight": DOWN},
-    "oft": {"oft_blocks": (WIDTH // 16, 16, 16)},
-    "boft": {"oft_blocks": (2, WIDTH // 16, 16, 16)},
-    "diff": {"diff": (WIDTH, WIDTH), "diff_b": (WIDTH,)},
-    "set": {"set_weight": (WIDTH, WIDTH)},
-}
-
-
-def tensors(layer, shapes, scale=0.1):
-    return {f"{layer}.{name}": random_tensor(name, shape, scale).cpu() for name, shape in shapes.items()}
 
 
 def stock_has_one_arithmetic():
@@ -49,17 +34,6 @@ def assert_matches_stock(result, expected):
         assert torch.equal(result, expected)
     else:
         assert (result - expected).norm() < 0.02 * expected.norm()
-
-
-def one_result(model):
-    """The result at no, half and full residency, which must be the same."""
-    results = []
-    for share in (0, 0.5, 2):
-        results.append(sample(at_residency(model, share)))
-        assert report(model).peak_vram_bytes <= report(model).budget_bytes
-    assert torch.equal(results[0], results[1])
-    assert torch.equal(results[0], results[2])
-    return results[0]
 
 
 def test_the_adapters_here_are_all_that_comfyui_has():

@@ -2,9 +2,11 @@ import copy
 
 import diffusers
 import numpy as np
+import pytest
 import torch
+import transformers
 
-from spillway.offload_core import offload
+from spillway.offload_core import MarlinLinear, offload
 
 
 def picture(pipeline):
@@ -22,3 +24,15 @@ def test_ddpm_samples_the_same_picture_in_a_third_of_its_size(device):
     assert np.array_equal(picture(pipeline), expected)
     assert expected.std() > 0.05
     assert third / 2 < handle.report().peak_vram_bytes <= third
+
+
+@pytest.mark.parametrize(("bits", "largest_error"), [(4, 0.097), (8, 0.007)])
+def test_the_weight_error_of_vit(bits, largest_error):
+    model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224").requires_grad_(False)
+    linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+    decoded = (MarlinLinear.from_linear(linear, bits).bfloat16().weight for linear in linears)
+    errors = [
+        (ours - linear.weight).norm() / linear.weight.norm() for ours, linear in zip(decoded, linears, strict=True)
+    ]
+    assert len(errors) == 73
+    assert np.mean(errors) <= largest_error

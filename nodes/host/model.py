@@ -2,14 +2,14 @@
 
 import threading
 import weakref
+from collections import Counter
 from typing import Any
 
 import comfy.model_management
 import torch
 from comfy.cli_args import args
 
-from ...offload_core import offload
-from ...offload_core.file_map import locate
+from ...offload_core import CheckpointError, offload
 from ...offload_core.hosted import Hosted
 from ...offload_core.report import Report
 from .int8 import shorten_int8_layers
@@ -18,6 +18,7 @@ from .settings import Settings
 
 _models: weakref.WeakSet["OffloadedModel"] = weakref.WeakSet()
 _models_lock = threading.Lock()
+_spoilt: Counter[str | None] = Counter()
 
 
 def reports() -> list[Report]:
@@ -27,16 +28,29 @@ def reports() -> list[Report]:
     return [model.handle.report() for model in sorted(models, key=lambda model: model.engine.last_used, reverse=True)]
 
 
+def times_spoilt(name: str | None) -> int:
+    """How many models of this name have had a file change under them. It may be one in the cache."""
+    with _models_lock:
+        for model in _models:
+            if model.name == name and not model.is_spoilt:
+                try:
+                    model.engine.require_unchanged_files()
+                except CheckpointError:
+                    model.is_spoilt = True
+                    _spoilt[name] += 1
+        return _spoilt[name]
+
+
 class OffloadedModel:
-    def __init__(self, model: torch.nn.Module, device: torch.device, name: str, weights: str, dynamic: bool) -> None:
-        _finish_loading(model)
+    def __init__(self, model: torch.nn.Module, device: torch.device, name: str, dynamic: bool) -> None:
         shorten_int8_layers(model)
         self._recipes = RecipeBook(model, device, dynamic)
-        self.handle = offload(model, device, weights=weights, name=name, entry=model.get_submodule("diffusion_model"))
+        self.handle = offload(model, device, name=name, entry=model.get_submodule("diffusion_model"))
         self.engine = Hosted(self.handle)
         self.engine.leave_room_for(lambda: int(comfy.model_management.TOTAL_PINNED_MEMORY))
         self.engine.set_recipes(self._recipes.for_patches(self.engine.stored(), {}, {}))
-        self.unload_was_put_off = False
+        self.name = name
+        self.is_spoilt = self.unload_was_put_off = False
         self._device = device
         self._dynamic = dynamic
         self._patches_id: Any = None
@@ -99,20 +113,3 @@ class OffloadedModel:
 
 def _ops(model: torch.nn.Module) -> list[tuple[str, Any]]:
     return [(name, module) for name, module in model.named_modules() if hasattr(module, "comfy_cast_weights")]
-
-
-def _finish_loading(model: torch.nn.Module) -> None:
-    """Do what stock's copying would have done, for the few tensors that cannot simply stay as the file has them."""
-    with torch.inference_mode(False):
-        for module in model.modules():
-            for name, parameter in module.named_parameters(recurse=False):
-                if parameter.is_meta:  # The file lacks it. Stock has warned, and uses zeros.
-                    values = torch.zeros_like(parameter, device="cpu")
-                elif type(parameter) is torch.nn.Parameter and not parameter.is_contiguous():
-                    values = parameter.detach().contiguous()
-                else:
-                    continue
-                module._parameters[name] = torch.nn.Parameter(values, requires_grad=False)
-            for name, buffer in module.named_buffers(recurse=False):
-                dtype = getattr(module, f"{name}_comfy_model_dtype", buffer.dtype)
-                module._buffers[name] = buffer.to(dtype, copy=locate(buffer) is not None)

@@ -36,6 +36,23 @@ def loading_without_copies() -> Iterator[None]:
             hook.remove()
 
 
+def finish_loading(model: torch.nn.Module) -> None:
+    """Do what stock's copying would have done, for the few tensors that cannot simply stay as the file has them."""
+    with torch.inference_mode(False):
+        for module in model.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter.is_meta:  # The file lacks it. Stock has warned, and uses zeros.
+                    values = torch.zeros_like(parameter, device="cpu")
+                elif type(parameter) is torch.nn.Parameter and not parameter.is_contiguous():
+                    values = parameter.detach().contiguous()
+                else:
+                    continue
+                module._parameters[name] = torch.nn.Parameter(values, requires_grad=False)
+            for name, buffer in module.named_buffers(recurse=False):
+                dtype = getattr(module, f"{name}_comfy_model_dtype", buffer.dtype)
+                module._buffers[name] = buffer.to(dtype, copy=locate(buffer) is not None)
+
+
 def _is_linear_op_being_built(module: torch.nn.Module) -> bool:
     """ComfyUI notes each parameter's type once the model is built, before it loads any."""
     is_linear_op = isinstance(module, torch.nn.Linear) and hasattr(module, "comfy_cast_weights")

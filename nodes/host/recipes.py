@@ -7,9 +7,11 @@ import comfy.lora
 import torch
 from comfy.quant_ops import QuantizedTensor
 
+from ...offload_core.encodings.tensor import EncodedWeight
 from ...offload_core.layout import Layout
-from ...offload_core.weight import Patch, Recipe
+from ...offload_core.recipe import Patch, Recipe
 from .lora import Arithmetic, PatchList, needs_float32
+from .low_rank import low_rank_branch
 
 # Dynamic VRAM loads an op up to this size once, with its patches merged and in the file's own type.
 _LARGEST_PRELOADED_OP = 16 * 1024
@@ -52,6 +54,9 @@ class RecipeBook:
         resized_ops = {key.rpartition(".")[0] for key in resized}
         recipes = {}
         for key, tensor in stored.items():
+            if isinstance(tensor, EncodedWeight):
+                recipes[key] = self._for_encoded(key, tensor, patches.get(key, ()), resized.get(key), key in wrappers)
+                continue
             owner = self._owners[key]
             on_the_fly = owner.is_large_op and key.rpartition(".")[0] not in resized_ops
             keeps_type = isinstance(tensor, QuantizedTensor) or (self._dynamic and owner.is_op and not on_the_fly)
@@ -62,6 +67,18 @@ class RecipeBook:
                 patch = _patch(key, tensor, PatchList(key, patches[key], arithmetic), resized.get(key))
             recipes[key] = Recipe(dtype, patch, self._scratch_bytes(tensor, dtype, arithmetic, key in wrappers))
         return recipes
+
+    def _for_encoded(
+        self, key: str, tensor: torch.Tensor, patches: Sequence[Any], new_shape: tuple[int, ...] | None, wrapped: bool
+    ) -> Recipe:
+        dtype, patch, arithmetic = self.compute_dtype, None, None
+        if patches:
+            arithmetic = self._arithmetic(key, tensor, dtype, patches, on_the_fly=True)
+            patch_list, branch = PatchList(key, patches, arithmetic), low_rank_branch(patches, tensor.shape)
+            patch = Patch(patch_list.apply, patch_list.operands, branch=branch, shape=new_shape)
+            arithmetic = arithmetic if wrapped or branch is None else None
+        decoded = torch.empty(new_shape or tensor.shape, dtype=dtype, device="meta")
+        return Recipe(dtype, patch, self._scratch_bytes(decoded, None, arithmetic, wrapped))
 
     def _arithmetic(
         self, key: str, tensor: torch.Tensor, dtype: torch.dtype, patches: Sequence[Any], on_the_fly: bool

@@ -1,0 +1,117 @@
+// The instructions that the kernels use, by name. NVRTC comes without CUDA's headers.
+#pragma once
+
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define INLINE __device__ __forceinline__
+
+// Two 16-bit floats in one register: bf16 or fp16, as IS_BF16 says.
+typedef u32 Pair;
+
+#if IS_BF16
+#define FLOAT16 "bf16"
+#else
+#define FLOAT16 "f16"
+#endif
+
+// Before sm_90, bf16 has no other arithmetic.
+INLINE Pair multiply_add(Pair a, Pair b, Pair c) {
+  Pair result;
+  asm("fma.rn." FLOAT16 "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+INLINE Pair round_to_pair(float low, float high) {
+  Pair result;
+  asm("cvt.rn." FLOAT16 "x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+  return result;
+}
+
+INLINE float widen(u16 value) {
+#if IS_BF16
+  return __uint_as_float((u32)value << 16);
+#else
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value));
+  return result;
+#endif
+}
+
+// (word & mask) ^ bits. Given two constants, the compiler would spend two instructions.
+INLINE u32 mask_and_flip(u32 word, u32 mask, u32 bits) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+  return result;
+}
+
+// sums (16 x 8) += a (16 x 16) b (16 x 8), across a warp.
+INLINE void tensor_core_multiply(float (&sums)[4], Pair a0, Pair a1, Pair a2, Pair a3, Pair b0, Pair b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." FLOAT16 "." FLOAT16 ".f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+INLINE char* shared_memory() {
+  extern __shared__ __align__(128) char memory[];
+  return memory;
+}
+
+INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// 16 bytes from global to shared memory, past the registers and L1.
+INLINE void copy_async(void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int STILL_PENDING>
+INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+}
+
+// Barrier 0 is __syncthreads'.
+template <int THREADS>
+INLINE void meet_at(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
+INLINE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
+// From sm_90 a kernel may start while the one before it still runs. It must touch no memory until this returns.
+INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+#if __CUDA_ARCH__ >= 900
+INLINE void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+INLINE void meet_cluster_without_fence() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Reads the same place in the shared memory of another block of the cluster.
+INLINE float4 load_from_block(const float4* local, int block) {
+  u32 remote;
+  float4 value;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(local)), "r"(block));
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "r"(remote)
+               : "memory");
+  return value;
+}
+#endif

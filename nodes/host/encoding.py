@@ -1,0 +1,38 @@
+"""Puts encoded weights into a ComfyUI model's ops."""
+
+import dataclasses
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy.quant_ops import QuantizedTensor
+
+from ...offload_core import Scope
+from ...offload_core.encodings.base import Encoding, ReadRows
+from ...offload_core.encodings.layers import encoded_layers
+from ...offload_core.sizes import MIB
+
+_WORKING_BYTES = 256 * MIB
+
+
+def encode_model(model: Any, encoding: Encoding, device: torch.device, name: str, scope: Scope) -> None:
+    comfy.model_management.free_memory(_WORKING_BYTES, device)
+    for op, weight in encoded_layers(model.diffusion_model, encoding, device, name, scope, _rows_of_quantized).items():
+        op._parameters["weight"] = weight
+        if hasattr(op, "layout_type"):  # Or the op would quantize its input for the file's own kernel.
+            op.__dict__.update(layout_type=None, quant_format=None)
+
+
+def _rows_of_quantized(weight: Any, device: torch.device) -> ReadRows:
+    values, params = weight._qdata, weight.params
+    outputs, inputs = weight.shape
+    if values.shape != weight.shape or params.scale.numel() not in (1, outputs):
+        whole = weight.to(device).dequantize()  # Block scales are interleaved across rows.
+        return lambda start, stop: whole[start:stop]  # type: ignore[no-any-return]
+
+    def read_rows(start: int, stop: int) -> Any:
+        scale = params.scale if params.scale.numel() == 1 else params.scale[start:stop]
+        rows = dataclasses.replace(params, scale=scale.to(device), orig_shape=(stop - start, inputs))
+        return QuantizedTensor(values[start:stop].to(device), weight._layout_cls, rows).dequantize()
+
+    return read_rows

@@ -1,0 +1,1 @@
+"""Smaller forms of a linear's weight, which stay so in VRAM and on the link."""

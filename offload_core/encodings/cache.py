@@ -1,0 +1,130 @@
+"""The folder of encoded models: capped in size, shared by processes, and mended when a file is damaged."""
+
+import contextlib
+import errno
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+import torch
+
+from ..cache_folder import CACHE_VARIABLE, cache_folder
+from ..errors import CheckpointError, SpillError
+from ..file_map import file_version
+from ..scope import Scope
+from ..sizes import GIB, format_size, parse_size
+from . import cache_file
+
+logger = logging.getLogger(__name__)
+
+LIMIT_VARIABLE = "SPILLWAY_CACHE_LIMIT"
+_DEFAULT_LIMIT = 64 * GIB
+_SECONDS_BETWEEN_CANCEL_CHECKS = 0.2
+# Nothing else in the folder is ever deleted.
+_OWN_FILE = re.compile(r"[0-9a-f]{32}-v\d+\.(safetensors|partial)")
+
+
+class Contents(NamedTuple):
+    layers: Sequence[str]
+    nbytes: int
+    make: Callable[[], Iterable[tuple[str, torch.Tensor]]]
+
+
+def cached(key: str, contents: Contents, scope: Scope) -> dict[str, torch.Tensor]:
+    """The contents on a read-only map, made first unless a sound file has them."""
+    folder = cache_folder() / "weights"
+    path = folder / f"{key}-v{cache_file.VERSION}.safetensors"
+    with contextlib.suppress(CheckpointError, OSError):
+        return _open(path, scope)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with _only_writer(folder, scope):
+            try:
+                return _open(path, scope)  # Another process may have made it meanwhile.
+            except FileNotFoundError:
+                pass
+            except CheckpointError as error:
+                logger.warning(
+                    "Spillway: rebuilding a file in the cache. %s", str(error).removesuffix(" Download it again.")
+                )
+            _make(path, contents)
+            return _open(path, scope)
+    except OSError as error:
+        raise SpillError(
+            f"Could not write {format_size(contents.nbytes)} of quantized weights to {folder}: "
+            f"{error.strerror or error}. Make room there, or set {CACHE_VARIABLE} to another folder."
+        ) from error
+
+
+def _receipt(path: Path) -> Path:
+    """Says which state of the file is known to be sound. Its date is the file's last use.
+
+    Touching the file itself would look like a change to the processes that have it mapped.
+    """
+    return path.with_suffix(".checked")
+
+
+def _open(path: Path, scope: Scope) -> dict[str, torch.Tensor]:
+    version, checked = repr(file_version(path)).encode(), b""
+    with contextlib.suppress(OSError):
+        checked = _receipt(path).read_bytes()
+    tensors = cache_file.read(path, verify=checked != version, scope=scope)
+    with contextlib.suppress(OSError):  # A read-only cache still serves.
+        _receipt(path).write_bytes(version)
+    return tensors
+
+
+@contextlib.contextmanager
+def _only_writer(folder: Path, scope: Scope) -> Iterator[None]:
+    lock = filelock.FileLock(folder / "writer.lock")
+    while not lock.is_locked:
+        scope.checkpoint()
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(timeout=_SECONDS_BETWEEN_CANCEL_CHECKS)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _make(path: Path, contents: Contents) -> None:
+    partial = path.with_suffix(".partial")
+    path.unlink(missing_ok=True)
+    _make_room(path.parent, contents.nbytes + cache_file.header_bytes(contents.layers))
+    try:
+        cache_file.write(partial, contents.layers, contents.make())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    _receipt(path).write_bytes(repr(file_version(path)).encode())
+
+
+def _make_room(folder: Path, nbytes: int) -> None:
+    limit = parse_size(os.environ.get(LIMIT_VARIABLE) or None, LIMIT_VARIABLE).resolve(shutil.disk_usage(folder).total)
+    limit = _DEFAULT_LIMIT if limit is None else limit
+    if nbytes > limit:
+        raise ValueError(
+            f"The quantized weights do not fit in the cache, whose limit is {format_size(limit)}. "
+            f"Set {LIMIT_VARIABLE} to {format_size(nbytes, round_up=True)} or more."
+        )
+    sizes = {path: path.stat().st_size for path in folder.iterdir() if _OWN_FILE.fullmatch(path.name)}
+    held = sum(sizes.values())
+    for path in sorted(sizes, key=_last_used):
+        # There is one writer at a time, so a partial file is what a crash left.
+        if held + nbytes > limit or path.suffix == ".partial":
+            with contextlib.suppress(PermissionError):  # Windows keeps a file that is mapped.
+                path.unlink(missing_ok=True)
+                held -= sizes[path]
+                _receipt(path).unlink(missing_ok=True)
+    if (free := shutil.disk_usage(folder).free) < nbytes:
+        raise OSError(errno.ENOSPC, f"its disk has only {format_size(free)} free")
+
+
+def _last_used(path: Path) -> int:
+    receipt = _receipt(path)
+    return receipt.stat().st_mtime_ns if path.suffix != ".partial" and receipt.exists() else 0

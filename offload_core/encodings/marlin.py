@@ -1,0 +1,116 @@
+"""int4 and int8 in the Marlin layout: the fused kernel for few rows, one decode and cuBLAS for many."""
+
+import functools
+import logging
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from ...kernels import packing
+from ...kernels.nvrtc import CompileError
+from ...kernels.packing import SPAN, STRIP, Format, padded
+from ...kernels.quantizing import quantize_in_slices
+from ...kernels.work_split import MOST_FUSED_ROWS
+from ..cache_folder import cache_folder
+from .base import Parts, ReadRows, Shape
+
+if TYPE_CHECKING:
+    from ...kernels.marlin import Marlin
+
+logger = logging.getLogger(__name__)
+
+_KERNEL_DTYPES = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class MarlinEncoding:
+    """Its parts are `codes`, `scales` and, if the inputs are packed in another order, `order`."""
+
+    bits: int
+    group_size: int  # 0 is one group for each output.
+
+    @functools.cached_property
+    def format(self) -> Format:
+        return Format(self.bits, self.group_size)
+
+    def encoded_bytes(self, shape: Shape) -> int:
+        scale_bytes = math.prod(self.format.scales_shape(*shape)) * packing.SCALE_DTYPE.itemsize
+        return math.prod(self.format.codes_shape(*shape)) + scale_bytes
+
+    def encode(self, read_rows: ReadRows, shape: Shape) -> Parts:
+        parts = self.zeros(shape, torch.device("cpu"))
+        start = 0
+        for codes, scales in quantize_in_slices(read_rows, *shape, self.format):
+            parts["codes"][start : start + len(codes)], parts["scales"][start : start + len(codes)] = codes, scales
+            start += len(codes)
+        return parts
+
+    def zeros(self, shape: Shape, device: torch.device) -> Parts:
+        return {
+            "codes": torch.zeros(self.format.codes_shape(*shape), dtype=torch.int8, device=device),
+            "scales": torch.zeros(self.format.scales_shape(*shape), dtype=packing.SCALE_DTYPE, device=device),
+        }
+
+    def scratch_bytes(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> int:
+        bytes_each = dtype.itemsize + (kernels_for(device, dtype) is None)
+        return padded(shape[0], STRIP) * padded(shape[1], SPAN) * bytes_each
+
+    def decode(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        weights = self._decode_as_packed(parts, shape, dtype)
+        return weights[:, parts["order"].argsort()] if "order" in parts else weights.contiguous()
+
+    def linear(
+        self,
+        x: torch.Tensor,
+        parts: Parts,
+        shape: Shape,
+        bias: torch.Tensor | None,
+        max_multiprocessors: int | None = None,
+        live_rows: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if "order" in parts:
+            x = x.index_select(1, parts["order"])
+        kernels, rows = kernels_for(x.device, x.dtype), len(x)
+        # cuBLAS cannot be capped.
+        if kernels is not None and rows and (rows <= MOST_FUSED_ROWS or max_multiprocessors):
+            codes, scales = parts["codes"], parts["scales"]
+            return kernels.multiply(x, codes, scales, self.format, shape[0], bias, max_multiprocessors, live_rows)
+        y = torch.nn.functional.linear(x, self._decode_as_packed(parts, shape, x.dtype), bias)
+        return y if live_rows is None else zero_dead_rows(y, live_rows)
+
+    def _decode_as_packed(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        codes, scales = parts["codes"], parts["scales"]
+        kernels = kernels_for(codes.device, dtype)
+        weights = (packing if kernels is None else kernels).decode(codes, scales, self.format, dtype)
+        return weights if weights.shape == shape else weights[: shape[0], : shape[1]]
+
+
+def zero_dead_rows(y: torch.Tensor, live_rows: torch.Tensor) -> torch.Tensor:
+    return y.masked_fill_((torch.arange(len(y), device=y.device) >= live_rows.view(()))[:, None], 0)
+
+
+@functools.cache
+def kernels_for(device: torch.device, dtype: torch.dtype) -> "Marlin | None":
+    """None means the torch reference."""
+    if device.type != "cuda" or torch.version.hip is not None:
+        cause = "the kernels need an NVIDIA GPU"
+    elif torch.cuda.get_device_capability(device) < (8, 0):
+        cause = "the kernels need an RTX 30 card or newer"
+    elif dtype not in _KERNEL_DTYPES:
+        cause = "the kernels compute in fp16 and bf16 only"
+    else:
+        try:
+            from ...kernels.marlin import marlin_on
+
+            return marlin_on(device.index, cache_folder() / "kernels")
+        except (CompileError, ImportError, OSError) as error:
+            cause = str(error)
+    _say_once(device, cause)
+    return None
+
+
+@functools.cache
+def _say_once(device: torch.device, cause: str) -> None:
+    logger.warning("Spillway: int4 and int8 layers on %s use the slower torch reference: %s.", device, cause)

@@ -1,0 +1,151 @@
+"""An encoded weight as a tensor: `linear` runs on its parts, and every other op gets the decoded values."""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ..recipe import Patch, Recipe
+from ..subclassing import ALIASING_OPS, ServesCopies, written_tensors
+from .base import Encoding, Parts, Shape
+
+_OPERAND = "operand_"
+# An address that was handed out must stay valid for the kernel that it was asked for.
+_exposed_lately: deque[torch.Tensor] = deque(maxlen=4)
+
+
+class Form(NamedTuple):
+    encoding: Encoding
+    encoded_shape: Shape
+    dtype: torch.dtype
+    patch: Patch | None = None
+
+
+class EncodedWeight(ServesCopies):
+    form: Form
+    parts: dict[str, torch.Tensor]  # The encoding's, and then the patch's operands.
+
+    @staticmethod
+    def __new__(cls: Any, form: Form, parts: Parts) -> "EncodedWeight":
+        shape, device = (form.patch and form.patch.shape) or form.encoded_shape, next(iter(parts.values())).device
+        weight: EncodedWeight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=form.dtype, device=device)
+        weight.__dict__.update(parts, form=form, parts=dict(parts), _device=device)
+        return weight
+
+    def __tensor_flatten__(self) -> tuple[list[str], Form]:
+        return list(self.parts), self.form
+
+    @staticmethod
+    def __tensor_unflatten__(parts: Parts, form: Form, *_: Any) -> "EncodedWeight":
+        return EncodedWeight(form, parts)
+
+    # Layers read these at every call, and torch's own would each pass through __torch_function__.
+    device = property(lambda self: self._device)  # type: ignore[assignment]
+    dtype = property(lambda self: self.form.dtype)  # type: ignore[assignment]
+
+    def as_parameter(self) -> "EncodedWeight":
+        self.__dict__["_is_param"] = True  # What nn.Parameter does for a tensor subclass, less its detach.
+        return self
+
+    def following(self, recipe: Recipe) -> "EncodedWeight":
+        operands = {
+            f"{_OPERAND}{index}": each for index, each in enumerate(recipe.patch.operands if recipe.patch else ())
+        }
+        return EncodedWeight(
+            self.form._replace(dtype=recipe.dtype or self.dtype, patch=recipe.patch), self.parts | operands
+        )
+
+    def scratch_bytes(self, device: torch.device) -> int:
+        return self.form.encoding.scratch_bytes(self.form.encoded_shape, self.dtype, device)
+
+    def decoded(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        encoding, shape, own_dtype, patch = self.form
+        with torch.no_grad():
+            values = encoding.decode(self.parts, shape, dtype or own_dtype)
+            return values if patch is None else patch.apply(values, self._operands())
+
+    def checked_rows(self, x: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """A linear's input as a matrix, and its bias, in the type to compute in. The kernels trust both."""
+        outputs, inputs = self.form.encoded_shape
+        if x.shape[-1:] != (inputs,):
+            raise ValueError(f"This layer takes {inputs} inputs, and was given a tensor of shape {tuple(x.shape)}.")
+        if not x.is_floating_point():
+            raise TypeError(f"This layer takes floats, and was given {x.dtype}.")
+        if x.device != self.device:
+            raise ValueError(f"This layer is on {self.device}, and its input on {x.device}.")
+        if bias is not None and (bias.shape != (outputs,) or bias.device != x.device):
+            raise ValueError(f"The bias must have {outputs} values, on {x.device}.")
+        dtype = _compute_dtype(x)
+        rows = x.reshape(-1, inputs)
+        return rows if rows.dtype == dtype else rows.to(
+            dtype
+        ), bias if bias is None or bias.dtype == dtype else bias.to(dtype)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return (_linear if func is torch.nn.functional.linear else func)(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if any(isinstance(each, cls) for each in written_tensors(func, args, kwargs)):
+            raise RuntimeError("A quantized weight cannot be changed in place. Change it before quantizing.")
+        if not func.is_view:
+            args, kwargs = tree_map_only(cls, cls.decoded, (args, kwargs))
+            return func(*args, **kwargs)
+        # `to` and `contiguous` often change nothing, which their own definitions find out without the values.
+        decomposed = func.decompose(*args, **kwargs)
+        if decomposed is not NotImplemented:
+            return decomposed
+        base, *rest = args
+        with torch.inference_mode(base.is_inference()), torch.no_grad():
+            return cls(base.form, base.parts) if func in ALIASING_OPS else func(base.decoded(), *rest, **kwargs)
+
+    def _operands(self) -> list[torch.Tensor]:
+        return [part for name, part in self.parts.items() if name.startswith(_OPERAND)]
+
+    def _owned(self) -> torch.Tensor:
+        return self.decoded()
+
+    def _exposed(self) -> torch.Tensor:
+        _exposed_lately.append(values := self.decoded())
+        return values
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        copy = EncodedWeight(self.form, {name: part.clone() for name, part in self.parts.items()})
+        return copy.as_parameter() if isinstance(self, torch.nn.Parameter) else copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.form.patch is not None:
+            return super().__reduce_ex__(protocol)
+        return EncodedWeight, (self.form, self.parts), {"_is_param": isinstance(self, torch.nn.Parameter)}
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"EncodedWeight({self.form.encoding}, {tuple(self.shape)}, {self.dtype}, {self.device})"
+
+
+def needs_gradient(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def _compute_dtype(x: torch.Tensor) -> torch.dtype:
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
+def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if not isinstance(weight, EncodedWeight) or isinstance(input, EncodedWeight):
+        return torch.nn.functional.linear(input, weight, bias)
+    encoding, shape, _, patch = weight.form
+    if patch is not None and patch.branch is None:
+        return torch.nn.functional.linear(input, weight.decoded(_compute_dtype(input)), bias)
+    x, bias = weight.checked_rows(input, bias)
+    if needs_gradient(x, bias):
+        y = torch.nn.functional.linear(x, encoding.decode(weight.parts, shape, x.dtype), bias)
+    else:
+        y = encoding.linear(x, weight.parts, shape, bias)
+    if patch is not None and patch.branch is not None:
+        patch.branch(x, y, weight._operands())
+    return y.view(*input.shape[:-1], shape[0])

@@ -1,0 +1,39 @@
+"""What happens to a weight between its file and its layer."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+Branch = Callable[[torch.Tensor, torch.Tensor, Sequence[torch.Tensor]], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """A change to a weight, such as a LoRA, made on the device each time the weight arrives or is decoded there.
+
+    `apply(weight, operands)` may overwrite the weight, and must give the same bits at every call.
+    `operands` are host tensors that travel with the weight.
+    `layout_key` is None if the result is laid out like the weight; else equal keys promise equal layouts.
+
+    Only encoded weights use the rest. `branch(x, y, operands)` adds the same change to a linear's output instead.
+    `shape` is the result's, if that differs.
+    """
+
+    apply: Callable[[torch.Tensor, Sequence[torch.Tensor]], torch.Tensor]
+    operands: Sequence[torch.Tensor] = ()
+    layout_key: Hashable | None = None
+    branch: Branch | None = None
+    shape: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """From file to model: a cast, then a patch. `scratch_bytes` is what these and the layer take from torch."""
+
+    dtype: torch.dtype | None = None
+    patch: Patch | None = None
+    scratch_bytes: int = 0
+
+
+AS_STORED = Recipe()

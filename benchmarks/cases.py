@@ -15,6 +15,7 @@ STEPS_TIMED = 7  # The last ones. Every contender has settled by then.
 Latents = dict[str, tuple[int, ...]]
 IMAGES: Latents = {f"{pixels}x{pixels}": (1, 16, pixels // 8, pixels // 8) for pixels in (1024, 1536, 2048)}
 SMALLEST_IMAGE = dict([next(iter(IMAGES.items()))])
+FEWER_IMAGES = dict([*IMAGES.items()][:2])
 VIDEO: Latents = {"480p x 81": (1, 16, 21, 60, 104)}
 
 
@@ -33,6 +34,8 @@ class Case:
     counts_memory: bool = False  # Empties torch's cache between steps, so its times mean nothing.
     from_disk: bool = False  # Spillway is told that the system has no more RAM than its budget.
     steps: int = STEPS
+    weights: str = "as stored"
+    beside_quantized: bool = False  # A row of the table of encodings.
 
 
 BOTH = (SPILLWAY, DEFAULT)
@@ -46,6 +49,16 @@ CASES = (
     Case("lora-fits", "flux", IMAGES, (DEFAULT,), lora=True),
     Case("int8-fits", "flux-int8", IMAGES, (DEFAULT,)),
     Case("wan-fits", "wan", VIDEO, (DEFAULT,)),
+    *(
+        Case(name, model, FEWER_IMAGES, (contender,), free_gib=8, lora=lora, weights=weights, beside_quantized=True)
+        for name, model, contender, weights, lora in (
+            ("stock-bf16", "flux", DEFAULT, "as stored", False),
+            ("stock-int8", "flux-int8", DEFAULT, "as stored", False),
+            ("marlin-int8", "flux", SPILLWAY, "int8", False),
+            ("marlin-int4", "flux", SPILLWAY, "int4", False),
+            ("marlin-int4-lora", "flux", SPILLWAY, "int4", True),
+        )
+    ),
     Case("budget", "flux", SMALLEST_IMAGE, (SPILLWAY,), vram="4 GB", counts_memory=True),
     Case("disk", "flux", SMALLEST_IMAGE, (STAGED,), free_gib=8, from_disk=True, steps=4),
 )
@@ -61,6 +74,7 @@ class Result:
     digest: str
     private_ram_bytes: int
     vram_drop_bytes: int = 0
+    encoding_seconds: float = 0.0  # A load with an empty cache, before the timed one.
     link_bytes_per_second: float | None = None
     read_bytes_per_second: float | None = None  # Of the page cache or the disk, for the staged route.
     report: dict[str, Any] = field(default_factory=dict)

@@ -6,6 +6,7 @@ import gc
 import hashlib
 import itertools
 import os
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from probes import private_ram
 
 from spillway.nodes.host.loading import load_with_offload
 from spillway.nodes.set_vram_budget import SetVRAMBudget
+from spillway.offload_core.cache_folder import CACHE_VARIABLE
+from spillway.offload_core.encodings.table import UNENCODED
 from spillway.offload_core.ram import share
 from spillway.offload_core.ram.host_memory import ROUTE_VARIABLE
 from spillway.offload_core.sizes import parse_size
@@ -34,6 +37,7 @@ _MMGP_BUDGET_MB = 4000
 
 def run_case(contender: str, case: Case, folder: Path) -> list[Result]:
     with torch.inference_mode(contender != MMGP), _short_of_ram() if case.from_disk else contextlib.nullcontext():
+        encoding_seconds = 0.0 if case.weights == UNENCODED else _encode(case, folder)
         free_before = _free_vram()
         started = time.perf_counter()
         model = _load(contender, case, folder)
@@ -45,7 +49,20 @@ def run_case(contender: str, case: Case, folder: Path) -> list[Result]:
     comfy.model_management.unload_all_models()
     gc.collect()
     comfy.model_management.soft_empty_cache()
-    return results
+    return [dataclasses.replace(result, encoding_seconds=encoding_seconds) for result in results]
+
+
+def _encode(case: Case, folder: Path) -> float:
+    """Fills a cache of the benchmark's own. The case with a LoRA shares the file of the one before it."""
+    cache = folder / "cache"
+    os.environ[CACHE_VARIABLE] = str(cache)
+    if not case.lora:
+        shutil.rmtree(cache, ignore_errors=True)
+    started = time.perf_counter()
+    load_with_offload(str(folder / f"{case.model}.safetensors"), weights=case.weights)
+    seconds = time.perf_counter() - started
+    gc.collect()
+    return 0.0 if case.lora else seconds
 
 
 def _short_of_ram() -> contextlib.AbstractContextManager[object]:
@@ -60,7 +77,7 @@ def _load(contender: str, case: Case, folder: Path) -> Any:
     if contender in ROUTES:
         os.environ[ROUTE_VARIABLE] = ROUTES[contender]
         ram = STAGED_RAM if contender == STAGED else "auto"
-        model = SetVRAMBudget.execute(load_with_offload(path), vram=case.vram, ram=ram)[0]
+        model = SetVRAMBudget.execute(load_with_offload(path, weights=case.weights), vram=case.vram, ram=ram)[0]
     elif contender == MMGP:
         model = _load_with_mmgp(path)
     else:

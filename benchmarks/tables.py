@@ -31,6 +31,10 @@ def render(cases: Sequence[Case], results: Sequence[Result]) -> str:
             ["Staged from disk", "Step", "Read a step", "GB/s", "The disk's GB/s", "Share"],
             [*_disk_rows(cases, results)],
         ),
+        (
+            ["Encoding", "Size", "Step", "Over stock-bf16", "Weights", "Streamed", "Quantizing", "To first step"],
+            [*_encoding_rows(cases, found)],
+        ),
         ([f"Case {cases[0].name}", "Load to end of first step", "Private RAM"], [*loads]),
         (["Budget", "Peak by Spillway's count", "Drop in the driver's free memory"], [*budgets]),
     ]
@@ -41,7 +45,7 @@ def _step_rows(cases: Sequence[Case], found: dict[tuple[str, str, str], Result])
     for case in cases:
         for size in case.latents:
             ours = found.get((case.name, size, SPILLWAY))
-            if ours is None or case.counts_memory:
+            if ours is None or case.counts_memory or case.beside_quantized:
                 continue
             default, mmgp = (found.get((case.name, size, contender)) for contender in (DEFAULT, MMGP))
             resident = found.get((case.resident_case or "", size, DEFAULT))
@@ -79,6 +83,24 @@ def _route_rows(case: Case, found: dict[tuple[str, str, str], Result]) -> Iterat
             *((f"{floor:.3f}", f"{_median(staged) / floor:.3f} x") if floor else ("", "")),
             "" if (case.name, size, DEFAULT) not in found else "yes" if equal else "NO",
         ]
+
+
+def _encoding_rows(cases: Sequence[Case], found: dict[tuple[str, str, str], Result]) -> Iterator[list[str]]:
+    for case in (case for case in cases if case.beside_quantized):
+        for index, size in enumerate(case.latents):
+            if result := found.get((case.name, size, case.contenders[0])):
+                stock, report = found.get(("stock-bf16", size, DEFAULT)), result.report
+                yield [
+                    case.name,
+                    size,
+                    f"{_median(result):.3f}",
+                    f"{_median(stock) / _median(result):.2f} x" if stock else "",
+                    *(_gib(report[key]) if report else "" for key in ("weight_bytes", "streamed_bytes_per_step")),
+                    *(
+                        f"{seconds:.1f} s" if seconds and not index else ""
+                        for seconds in (result.encoding_seconds, result.first_step_seconds)
+                    ),
+                ]
 
 
 def _disk_rows(cases: Sequence[Case], results: Sequence[Result]) -> Iterator[list[str]]:

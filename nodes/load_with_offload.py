@@ -36,7 +36,7 @@ class LoadWithOffload(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, model_name: str | None = None, **_: object) -> str:
-        """Makes ComfyUI load the model again once a file of it has changed. A name that is linked in is not known yet."""
+        """Makes ComfyUI load the model again once a file of it has changed. A linked-in name is not known yet."""
         path = folder_paths.get_full_path("diffusion_models", model_name) if isinstance(model_name, str) else None
         return str(path and (file_version(path), times_spoilt(model_name)))
 

@@ -93,8 +93,17 @@ def bench_ram(arguments: list[str]) -> None:
     run(CHECKOUT / "benchmarks/ram.py", *arguments)
 
 
+def bench_linears(arguments: list[str]) -> None:
+    run(CHECKOUT / "benchmarks/linears.py", *arguments)
+
+
+def bench_error(arguments: list[str]) -> None:
+    run(CHECKOUT / "benchmarks/quantization_error.py", *arguments)
+
+
 def main() -> None:
-    tasks = {task.__name__.replace("_", "-"): task for task in (demo, test, lint, bench, bench_ram)}
+    functions = demo, test, lint, bench, bench_ram, bench_linears, bench_error
+    tasks = {task.__name__.replace("_", "-"): task for task in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the task")

@@ -11,6 +11,7 @@ import pytest
 import torch
 from comfy_support import (
     ADAPTERS,
+    DEVICE,
     LAYER,
     WIDTH,
     at_residency,
@@ -27,6 +28,9 @@ from spillway.nodes.load_with_offload import LoadWithOffload
 from spillway.offload_core.encodings.selection import trunk_linears
 from spillway.offload_core.encodings.tensor import EncodedWeight
 from testbed import checkpoints
+
+# int4 moves these models' latents by about 0.0024. A GPU computes in bf16, and the CPU in fp32.
+ROUNDING = 0.0012 if DEVICE.type == "cuda" else 0.0001
 
 
 def distance(result, expected):
@@ -64,9 +68,9 @@ def test_the_blocks_linears_are_chosen_and_no_input_time_or_final_layer(model_cl
 @pytest.mark.parametrize(
     ("stored_as", "weights", "tolerance"),
     [
-        ("bf16", "int8", 0.01),
-        *((stored_as, "int4", 0.08) for stored_as in ("bf16", "fp16", "fp32", "fp8", "float8_e4m3fn", "mxfp8")),
-        ("int8_tensorwise", "int4", 0.08),
+        ("bf16", "int8", ROUNDING + 0.0003),
+        *((stored_as, "int4", 0.006) for stored_as in ("bf16", "fp16", "fp32", "fp8", "float8_e4m3fn", "mxfp8")),
+        ("int8_tensorwise", "int4", 0.006),
     ],
 )
 def test_any_source_gives_one_result_near_stocks(models, stored_as, weights, tolerance):
@@ -77,7 +81,7 @@ def test_any_source_gives_one_result_near_stocks(models, stored_as, weights, tol
     assert isinstance(decoded, EncodedWeight)
     source = source.dequantize() if hasattr(source, "params") else source
     assert distance(decoded.float().cpu(), source.float().cpu()) < (0.095 if weights == "int4" else 0.007)
-    assert report(ours).weight_bytes < 0.75 * path.stat().st_size
+    assert report(ours).weight_bytes < 0.9 * report(load_ours(path)).weight_bytes
 
 
 def test_a_file_that_is_as_small_already_stays_as_stored(models, caplog):
@@ -89,7 +93,7 @@ def test_a_file_that_is_as_small_already_stays_as_stored(models, caplog):
 @pytest.mark.parametrize("stored_as", ["bf16", "float8_e4m3fn"])
 def test_a_saved_model_has_the_decoded_and_patched_weights(models, tmp_path, stored_as):
     ours = at_residency(with_lora(load_ours(models.flux(stored_as), "int4"), models.lora()), 0.5)
-    assert distance(sample(saved_twin(ours, tmp_path / "saved.safetensors")), sample(ours)) < 0.01
+    assert distance(sample(saved_twin(ours, tmp_path / "saved.safetensors")), sample(ours)) < ROUNDING
 
 
 @pytest.mark.parametrize("kind", ADAPTERS)
@@ -104,7 +108,7 @@ def test_every_adapter_kind_acts_as_on_the_decoded_weights(models, tmp_path, kin
     assert (weight.form.patch.branch is not None) == (kind == "lora")
     values = weight.clone()
     assert not torch.equal(result, sample(ours))
-    assert distance(result, sample(with_lora(twin, lora, 0.8))) < 0.01
+    assert distance(result, sample(with_lora(twin, lora, 0.8))) < ROUNDING
     assert torch.equal(values, twin.get_model_object(f"{LAYER}.weight").clone())
 
 
@@ -160,7 +164,7 @@ def test_merges_weight_wrappers_and_another_compute_type(models, tmp_path):
         return clone
 
     for change in (merged_into_stock, wrapped, in_fp16):
-        assert distance(sample(change(ours)), sample(change(twin))) < 0.01
+        assert distance(sample(change(ours)), sample(change(twin))) < ROUNDING
 
 
 def test_a_cached_file_damaged_while_loaded_makes_comfyui_load_again(models, spill_folder):

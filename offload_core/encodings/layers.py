@@ -120,7 +120,7 @@ class _Job:
             for name, weight in self._sources.items():
                 self._require_unchanged_files()
                 try:
-                    parts = self._encoding.encode(self._reader(weight.detach()), _shape(weight))
+                    parts = self._encoding.encode(self._reader(weight), _shape(weight))
                 except NotFiniteError as error:
                     raise CheckpointError(
                         f"{self._model_name} cannot be quantized: its layer {name} {error}."
@@ -134,13 +134,15 @@ class _Job:
         finally:
             backend_for(self._device).empty_cache()
 
+    @torch.inference_mode(False)
     def _reader(self, weight: torch.Tensor) -> ReadRows:
         is_quantized = is_traceable_wrapper_subclass(weight)
         read = self._rows_of_quantized(weight, self._device) if is_quantized and self._rows_of_quantized else None
 
+        @torch.inference_mode(False)
         def read_rows(start: int, stop: int) -> torch.Tensor:
             self._scope.checkpoint()
-            return read(start, stop) if read else weight[start:stop].to(self._device)
+            return read(start, stop) if read else weight.detach()[start:stop].to(self._device)
 
         return read_rows
 

@@ -114,16 +114,17 @@ class EncodedWeight(ServesCopies):
         return values
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        copy = EncodedWeight(self.form, {name: part.clone() for name, part in self.parts.items()})
-        return copy.as_parameter() if isinstance(self, torch.nn.Parameter) else copy
+        return _parameter(self.form, {name: part.clone() for name, part in self.parts.items()})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.form.patch is not None:
-            return super().__reduce_ex__(protocol)
-        return EncodedWeight, (self.form, self.parts), {"_is_param": isinstance(self, torch.nn.Parameter)}
+        return super().__reduce_ex__(protocol) if self.form.patch else (_parameter, (self.form, self.parts))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"EncodedWeight({self.form.encoding}, {tuple(self.shape)}, {self.dtype}, {self.device})"
+
+
+def _parameter(form: Form, parts: Parts) -> EncodedWeight:
+    return EncodedWeight(form, parts).as_parameter()
 
 
 def needs_gradient(*tensors: torch.Tensor | None) -> bool:

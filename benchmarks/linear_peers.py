@@ -1,0 +1,101 @@
+"""One linear's product by each contender, ready to be called on weights that are never in L2."""
+
+import importlib.util
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+from spillway.offload_core import MarlinLinear
+
+GROUP_SIZE = 64
+Product = Callable[[torch.Tensor], torch.Tensor]
+_ROUNDS = 7
+
+
+def rotating(make: Callable[[], Product], nbytes: int) -> list[Product]:
+    """Enough separate weights to fill L2 four times."""
+    l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
+    return [make() for _ in range(max(4, -(-4 * l2_bytes // nbytes)))]
+
+
+def dense(weight: torch.Tensor) -> list[Product]:
+    def make() -> Product:
+        own = weight.clone()
+        return lambda x: torch.nn.functional.linear(x, own)
+
+    return rotating(make, weight.nbytes)
+
+
+def ours(weight: torch.Tensor, bits: int = 4) -> list[Product]:
+    linear = torch.nn.Linear(1, 1, bias=False)
+    linear.weight = torch.nn.Parameter(weight, requires_grad=False)
+    state = MarlinLinear.from_linear(linear, bits, GROUP_SIZE).state_dict()
+
+    def make() -> Product:
+        layer = MarlinLinear(weight.shape[1], weight.shape[0], False, bits=bits, group_size=GROUP_SIZE, device="cuda")
+        layer.load_state_dict(state)
+        return layer
+
+    return rotating(make, packed_bytes(weight, bits))
+
+
+def torch_int4(weight: torch.Tensor) -> list[Product]:
+    """Its speed does not depend on the values, so they are random."""
+    outputs, inputs = weight.shape
+
+    def make() -> Product:
+        codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device="cuda")
+        packed = torch._convert_weight_to_int4pack(codes, 8)
+        scales_and_zeros = torch.randn(inputs // GROUP_SIZE, outputs, 2, dtype=torch.bfloat16, device="cuda")
+        return lambda x: torch._weight_int4pack_mm(x, packed, GROUP_SIZE, scales_and_zeros)
+
+    return rotating(make, packed_bytes(weight))
+
+
+def humming(weight: torch.Tensor) -> list[Product]:
+    """Empty unless humming-kernels is installed. It picks its own tuning."""
+    if importlib.util.find_spec("humming") is None:
+        return []
+    from humming.layer import HummingLayer
+
+    def make() -> Product:
+        settings = {"dtype": "int4", "group_size": GROUP_SIZE}
+        layer = HummingLayer(*weight.shape, weight_config=settings, torch_dtype=weight.dtype).cuda()
+        layer.load_from_unquantized(weight)
+        layer.transform()
+        return layer  # type: ignore[no-any-return]
+
+    return rotating(make, packed_bytes(weight))
+
+
+def packed_bytes(weight: torch.Tensor, bits: int = 4) -> int:
+    return weight.numel() * bits // 8 + weight.numel() // GROUP_SIZE * 2
+
+
+def microseconds(contenders: Sequence[Sequence[Product]], x: torch.Tensor, fewest_calls: int) -> list[float]:
+    """A call's median time in a replayed graph. The contenders take turns, so that all meet the same clocks."""
+    graphs = []
+    for products in contenders:
+        calls = [*products] * -(-fewest_calls // len(products))
+        calls[0](x)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda.synchronize()
+            graph.capture_begin()
+            for call in calls:
+                call(x)
+            graph.capture_end()
+        graphs.append((graph, len(calls)))
+    rounds = [[_replay(graph) / count for graph, count in graphs] for _ in range(_ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _replay(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.replay()  # Keeps the card busy while the timed one is launched.
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return 1000 * start.elapsed_time(end)

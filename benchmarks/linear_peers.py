@@ -98,4 +98,4 @@ def _replay(graph: torch.cuda.CUDAGraph) -> float:
     graph.replay()
     end.record()
     end.synchronize()
-    return 1000 * start.elapsed_time(end)
+    return 1000 * float(start.elapsed_time(end))

@@ -242,7 +242,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) fused(const Arguments argu
   // LOOPS is set where there are fewer blocks than parts of y. Elsewhere the loops would only cost registers.
   for (int first_output = blockIdx.z * OUTPUTS; first_output < arguments.outputs; first_output += gridDim.z * OUTPUTS) {
     const Pipeline pipeline(arguments, first_output);
-#if __CUDA_ARCH__ >= 900 && PREFETCH
+#if __CUDA_ARCH__ >= 900
     pipeline.prefetch();
 #endif
     wait_for_previous_kernel();

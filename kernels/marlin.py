@@ -15,7 +15,6 @@ _DECODE_ARGUMENTS, _FUSED_ARGUMENTS = struct.Struct("3P2i"), struct.Struct("7P6i
 _THREADS = 256
 _LONGEST_GRID_SIDE = 65535
 _SHAPES_REMEMBERED = 4096
-PREFETCH = 1
 
 
 def decode_constants(packed_as: Format, dtype: torch.dtype) -> dict[str, int]:
@@ -24,11 +23,7 @@ def decode_constants(packed_as: Format, dtype: torch.dtype) -> dict[str, int]:
 
 def fused_constants(packed_as: Format, dtype: torch.dtype, block: Block, loops: bool) -> dict[str, int]:
     sizes = {name.upper(): value for name, value in block._asdict().items()}
-    return (
-        decode_constants(packed_as, dtype)
-        | sizes
-        | {"SHARED_BYTES": block.shared_bytes(packed_as), "LOOPS": loops, "PREFETCH": PREFETCH}
-    )
+    return decode_constants(packed_as, dtype) | sizes | {"SHARED_BYTES": block.shared_bytes(packed_as), "LOOPS": loops}
 
 
 @functools.cache
@@ -126,7 +121,7 @@ class FusedProduct:
         live_rows: torch.Tensor | None,
     ) -> torch.Tensor:
         y = x.new_empty(self._sizes[:2])
-        shares = self._sum_shares and x.new_empty(self._shares_shape, dtype=torch.float32)
+        shares = x.new_empty(self._shares_shape, dtype=torch.float32) if self._sum_shares else None
         pointers = [0 if each is None else each.data_ptr() for each in (x, codes, scales, bias, y, shares, live_rows)]
         arguments = _FUSED_ARGUMENTS.pack(*pointers, *self._sizes)
         self._multiply(arguments)

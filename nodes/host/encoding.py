@@ -18,7 +18,7 @@ _WORKING_BYTES = 256 * MIB
 def encode_model(model: Any, encoding: Encoding, device: torch.device, name: str, scope: Scope) -> None:
     comfy.model_management.free_memory(_WORKING_BYTES, device)
     for op, weight in encoded_layers(model.diffusion_model, encoding, device, name, scope, _rows_of_quantized).items():
-        op._parameters["weight"] = weight
+        op._parameters["weight"] = weight  # type: ignore[assignment]
         if hasattr(op, "layout_type"):  # Or the op would quantize its input for the file's own kernel.
             op.__dict__.update(layout_type=None, quant_format=None)
 
@@ -28,7 +28,7 @@ def _rows_of_quantized(weight: Any, device: torch.device) -> ReadRows:
     outputs, inputs = weight.shape
     if values.shape != weight.shape or params.scale.numel() not in (1, outputs):
         whole = weight.to(device).dequantize()  # Block scales are interleaved across rows.
-        return lambda start, stop: whole[start:stop]  # type: ignore[no-any-return]
+        return lambda start, stop: whole[start:stop]
 
     def read_rows(start: int, stop: int) -> Any:
         scale = params.scale if params.scale.numel() == 1 else params.scale[start:stop]

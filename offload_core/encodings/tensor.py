@@ -41,8 +41,8 @@ class EncodedWeight(ServesCopies):
         return EncodedWeight(form, parts)
 
     # Layers read these at every call, and torch's own would each pass through __torch_function__.
-    device = property(lambda self: self._device)  # type: ignore[assignment]
-    dtype = property(lambda self: self.form.dtype)  # type: ignore[assignment]
+    device = property(lambda self: self._device)
+    dtype = property(lambda self: self.form.dtype)
 
     def as_parameter(self) -> "EncodedWeight":
         self.__dict__["_is_param"] = True  # What nn.Parameter does for a tensor subclass, less its detach.
@@ -78,9 +78,8 @@ class EncodedWeight(ServesCopies):
             raise ValueError(f"The bias must have {outputs} values, on {x.device}.")
         dtype = _compute_dtype(x)
         rows = x.reshape(-1, inputs)
-        return rows if rows.dtype == dtype else rows.to(
-            dtype
-        ), bias if bias is None or bias.dtype == dtype else bias.to(dtype)
+        rows = rows if rows.dtype == dtype else rows.to(dtype)
+        return rows, bias if bias is None or bias.dtype == dtype else bias.to(dtype)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

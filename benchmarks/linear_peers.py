@@ -3,10 +3,15 @@
 import importlib.util
 import statistics
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 
+from spillway.kernels.launch import Card
+from spillway.kernels.marlin import Marlin
+from spillway.kernels.packing import Format
 from spillway.offload_core import MarlinLinear
+from spillway.offload_core.cache_folder import cache_folder
 
 GROUP_SIZE = 64
 Product = Callable[[torch.Tensor], torch.Tensor]
@@ -40,6 +45,16 @@ def ours(weight: torch.Tensor, bits: int = 4) -> list[Product]:
     return rotating(make, packed_bytes(weight, bits))
 
 
+def ours_as_before_hopper(weight: torch.Tensor) -> list[Product]:
+    """With neither clusters nor early launches, as on RTX 30 and 40 cards."""
+    kernels, packed_as = Marlin(Card(0, cache_folder() / "kernels"), overlaps_and_clusters=False), Format(4, GROUP_SIZE)
+
+    def product(parts: dict[str, torch.Tensor]) -> Product:
+        return lambda x: kernels.multiply(x, parts["codes"], parts["scales"], packed_as, len(weight), None, None, None)
+
+    return [product(cast(MarlinLinear, layer).weight.parts) for layer in ours(weight)]
+
+
 def torch_int4(weight: torch.Tensor) -> list[Product]:
     """Its speed does not depend on the values, so they are random."""
     outputs, inputs = weight.shape
@@ -53,18 +68,24 @@ def torch_int4(weight: torch.Tensor) -> list[Product]:
     return rotating(make, packed_bytes(weight))
 
 
-def humming(weight: torch.Tensor) -> list[Product]:
-    """Empty unless humming-kernels is installed. It picks its own tuning."""
+def humming(weight: torch.Tensor, starts_early: bool = False) -> list[Product]:
+    """Empty unless humming-kernels is installed. Its own tuning for Hopper leaves early launches off; ours has them."""
     if importlib.util.find_spec("humming") is None:
         return []
     from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
 
     def make() -> Product:
         settings = {"dtype": "int4", "group_size": GROUP_SIZE}
-        layer = HummingLayer(*weight.shape, weight_config=settings, torch_dtype=weight.dtype).cuda()
-        layer.load_from_unquantized(weight)
+        layer = HummingLayer(*weight.shape, weight_config=settings, torch_dtype=weight.dtype, pad_n_to_multiple=128)
+        layer.cuda().load_from_unquantized(weight)
         layer.transform()
-        return layer  # type: ignore[no-any-return]
+
+        def early(x: torch.Tensor) -> torch.Tensor:
+            tuning = get_heuristics_config(layer.humming_config, len(x)) | {"use_pdl": True}
+            return cast(torch.Tensor, layer(x, tuning_config=tuning))
+
+        return early if starts_early else cast(Product, layer)
 
     return rotating(make, packed_bytes(weight))
 

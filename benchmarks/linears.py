@@ -1,7 +1,7 @@
 """MarlinLinear beside cuBLAS in bf16, torch's int4 kernel and, if it is installed, humming-kernels."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
@@ -21,6 +21,13 @@ WAN_SHAPES = [(5120, 5120), (5120, 13824), (13824, 5120)]
 FEW_ROWS = (1, 2, 4, 8, 16, 32, 64)
 MIDDLE_ROWS = (64, 65, 96, 128, 192, 256, 257, 384, 512, 1024, 2048, 4096)
 MANY_ROWS = (4096, 4608, 16384, 32760)
+PEERS: dict[str, Callable[[torch.Tensor], list[peers.Product]]] = {
+    "As on sm_8x": peers.ours_as_before_hopper,
+    "cuBLAS bf16": peers.dense,
+    "torch int4": peers.torch_int4,
+    "humming": peers.humming,
+    "humming, early launch": lambda weight: peers.humming(weight, starts_early=True),
+}
 
 
 def random_matrix(rows: int, columns: int) -> torch.Tensor:
@@ -30,8 +37,7 @@ def random_matrix(rows: int, columns: int) -> torch.Tensor:
 def few_rows() -> Iterator[list[str]]:
     for inputs, outputs in FEW_ROWS_SHAPES:
         weight = random_matrix(outputs, inputs)
-        made = (make(weight) for make in (peers.ours, peers.dense, peers.torch_int4, peers.humming))
-        contenders = [products for products in made if products]
+        contenders = [products for make in (peers.ours, *PEERS.values()) if (products := make(weight))]
         for rows in FEW_ROWS:
             x = random_matrix(rows, inputs)
             require_close(contenders[0][0](x), x @ weight.T)
@@ -64,7 +70,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("The benchmark needs a CUDA GPU.")
     print(f"{torch.cuda.get_device_name()}. Microseconds a call; in brackets, how many times Spillway's time.")
-    header = ["Layer", "Rows", "Spillway int4", "GB/s", "TFLOPS", "cuBLAS bf16", "torch int4", "humming"]
+    header = ["Layer", "Rows", "Spillway int4", "GB/s", "TFLOPS", *PEERS]
     print(f"\n{table(header, few_rows())}", flush=True)
     for shapes, row_counts in (
         (FLUX_SHAPES[::2] + FLUX_SHAPES[3:4], MIDDLE_ROWS),

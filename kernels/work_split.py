@@ -1,5 +1,6 @@
 """How the fused kernel's work is cut up. The choice depends only on the shapes and the card, so results repeat."""
 
+import math
 from typing import NamedTuple
 
 from .packing import STRIP, Format
@@ -26,6 +27,9 @@ class Block(NamedTuple):
     def threads(self) -> int:
         return 32 * self.warps * self.teams
 
+    def parts(self, rows: int, outputs: int) -> int:
+        return math.ceil(rows / self.rows) * math.ceil(outputs / self.outputs)
+
     def shared_bytes(self, packed_as: Format) -> int:
         groups = max(1, self.depth // packed_as.group_size) if packed_as.group_size else 1
         stage = 2 * self.rows * self.depth + self.outputs * (self.depth * packed_as.bits // 8 + 2 * groups)
@@ -37,14 +41,32 @@ class WorkSplit(NamedTuple):
     splits: int
 
 
+# Above this, one decode and cuBLAS are faster than decoding again for every 64 rows.
 MOST_FUSED_ROWS = 256
+# These and the estimate's constants are fitted to timings of 223 blocks; see docs/quantization.md.
 BLOCKS = (
-    Block(1, 1, 1, 8, 128, 4),
-    Block(8, 2, 1, 4, 128, 4),
-    Block(16, 2, 1, 4, 64, 4),
-    Block(32, 2, 2, 2, 64, 4),
-    Block(64, 2, 4, 1, 64, 4),
+    Block(1, 1, 1, 16, 64, 5),
+    Block(1, 1, 2, 4, 128, 5),
+    Block(1, 2, 1, 8, 128, 5),
+    Block(4, 1, 1, 8, 128, 5),
+    Block(4, 1, 1, 16, 64, 5),
+    Block(4, 2, 1, 4, 128, 3),
+    Block(8, 1, 2, 4, 128, 5),
+    Block(16, 2, 1, 4, 128, 3),
+    Block(16, 2, 4, 4, 64, 3),
+    Block(32, 1, 4, 4, 64, 3),
+    Block(32, 4, 1, 4, 64, 3),
+    Block(64, 2, 2, 2, 64, 3),
+    Block(64, 2, 4, 2, 64, 3),
+    Block(64, 4, 4, 1, 64, 3),
 )
+_SPLITS = (2, 3, 4, 6, MOST_SPLITS)
+_MOST_WAVES_OF_SPLITS = 3
+# The unit of cost is one warp's decoding of one input of a strip. A row tile is eight rows.
+_MULTIPLY_TILE, _LOAD_TILE, _COPY_ROW = 0.146, 0.292, 0.007
+_STEP, _SUM_TILE, _SUM_SPLITS = 8.3, 111, 4460
+_WARPS_TO_HIDE_LATENCY = 12
+_REACHED_BY_LARGE_CLUSTERS = 7 / 8  # A cluster lies within one group of multiprocessors, so some are left over.
 
 
 def fitted(block: Block, packed_as: Format) -> Block:
@@ -55,6 +77,25 @@ def fitted(block: Block, packed_as: Format) -> Block:
 
 
 def split_work(rows: int, outputs: int, inputs: int, packed_as: Format, multiprocessors: int) -> WorkSplit:
-    block = fitted(next((block for block in BLOCKS if block.rows >= rows), BLOCKS[-1]), packed_as)
-    parts = -(-rows // block.rows) * -(-outputs // block.outputs)
-    return WorkSplit(block, max(1, min(MOST_SPLITS, multiprocessors // parts, inputs // block.depth // block.teams)))
+    tallest = next((block.rows for block in BLOCKS if block.rows >= rows), BLOCKS[-1].rows)
+    blocks = [fitted(block, packed_as) for block in BLOCKS if block.rows == tallest or 8 <= block.rows == tallest // 2]
+    choices = [WorkSplit(block, 1) for block in blocks] + [
+        WorkSplit(block, splits)
+        for block in blocks
+        for splits in _SPLITS
+        if splits <= min(multiprocessors, inputs // block.depth // block.teams)
+        and splits * block.parts(rows, outputs) <= _MOST_WAVES_OF_SPLITS * multiprocessors
+    ]
+    return min(choices, key=lambda choice: _cost(choice, rows, outputs, inputs, multiprocessors))
+
+
+def _cost(choice: WorkSplit, rows: int, outputs: int, inputs: int, multiprocessors: int) -> float:
+    """Of the busiest multiprocessor, which is bound either by all its warps' work or by one warp's latency."""
+    block, splits = choice
+    reached = multiprocessors * (_REACHED_BY_LARGE_CLUSTERS if splits > 2 else 1)
+    warps = math.ceil(splits * block.parts(rows, outputs) / reached) * block.warps * block.teams
+    steps, row_tiles = math.ceil(inputs / (block.depth * splits * block.teams)), math.ceil(block.rows / 8)
+    arithmetic = steps * block.depth * block.strips * (1 + _MULTIPLY_TILE * row_tiles)
+    moving = steps * (_STEP + block.depth * (_LOAD_TILE * row_tiles + _COPY_ROW * block.rows / block.warps))
+    work = arithmetic + moving + _SUM_TILE * row_tiles * block.strips
+    return math.hypot(warps * work, _WARPS_TO_HIDE_LATENCY * arithmetic) + (_SUM_SPLITS if splits > 1 else 0)

@@ -174,7 +174,8 @@ class Engine:
         self.server.on_use = progress or (None if scope.check is None else lambda _: scope.checkpoint())
         self.step_thread, vbar.running = threading.get_ident(), True
         try:
-            yield
+            with self.host.stepping():
+                yield
         finally:
             self.step_thread, vbar.running, self.server.on_use = None, False, None
             self.server.release_lingering()

@@ -81,6 +81,10 @@ def test(arguments: list[str]) -> None:
     run("-m", "pytest", *arguments, cwd=CHECKOUT / "tests")
 
 
+def sanitize(arguments: list[str]) -> None:
+    run(CHECKOUT / "scripts/sanitize.py", *arguments)
+
+
 def demo(arguments: list[str]) -> None:
     run(CHECKOUT / "scripts/demo.py", *arguments)
 
@@ -102,7 +106,7 @@ def bench_error(arguments: list[str]) -> None:
 
 
 def main() -> None:
-    functions = demo, test, lint, bench, bench_ram, bench_linears, bench_error
+    functions = demo, test, lint, sanitize, bench, bench_ram, bench_linears, bench_error
     tasks = {task.__name__.replace("_", "-"): task for task in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)

@@ -2,6 +2,7 @@ import errno
 import itertools
 import mmap
 import random
+import sys
 import threading
 import time
 from concurrent.futures import wait
@@ -15,7 +16,7 @@ from ram_support import settle, watch_reads
 
 from spillway.offload_core import file_map, offload, to_mmap
 from spillway.offload_core.file_reads import SECTOR
-from spillway.offload_core.ram import locker, staging_slot
+from spillway.offload_core.ram import gil, locker, staging_slot
 from spillway.offload_core.ram.staging_slot import cut_into_chunks
 from spillway.offload_core.sizes import KIB
 from spillway.offload_core.weight import Source
@@ -67,6 +68,34 @@ def test_steps_do_not_wait_for_pinned_copies(mapped, device, monkeypatch):
     assert handle.report().staged_bytes_per_step == handle.report().streamed_bytes_per_step > 0
     may_pin.set()
     assert settle(handle, *mapped).staged_bytes_per_step == 0
+
+
+@pytest.mark.parametrize("route", ["direct", "pinned"])
+def test_only_direct_locks_ahead_of_the_first_step(mapped, driver, device, monkeypatch, route):
+    monkeypatch.setenv("SPILLWAY_HOST_ROUTE", route)
+    (model, twin, x), handle, staged_bytes = mapped, half_resident(mapped, device), []
+    host = handle._engine.host
+    for layer in (each for each in model.modules() if isinstance(each, torch.nn.Linear)):
+        layer.register_forward_hook(
+            lambda *_: host._locker.finish_locking() or staged_bytes.append(host.staged_bytes())
+        )
+    assert torch.equal(model(x), twin(x))
+    if route == "direct" and not driver.bytes_locked(in_file=True) and device.type == "cuda":
+        pytest.skip("this driver does not register read-only file maps")
+    assert (staged_bytes[len(staged_bytes) // 2] == 0) == (route == "direct")
+
+
+def test_the_switch_interval_is_short_only_during_a_staged_step(mapped, device, staged):
+    (model, _, x), usual, seen = mapped, sys.getswitchinterval(), []
+
+    def look_and_fail(*_):
+        seen.append(sys.getswitchinterval())
+        raise KeyboardInterrupt
+
+    with half_resident(mapped, device), pytest.raises(KeyboardInterrupt):
+        next(each for each in model.modules() if isinstance(each, torch.nn.Linear)).register_forward_hook(look_and_fail)
+        model(x)
+    assert (*seen, sys.getswitchinterval()) == pytest.approx((gil.SWITCH_SECONDS, usual), rel=0.02)
 
 
 @pytest.mark.parametrize("route", ["direct", "pinned", "staged"])

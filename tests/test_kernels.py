@@ -103,6 +103,7 @@ def test_the_reference_says_so_once(device, caplog, monkeypatch):
     monkeypatch.setattr(marlin, "marlin_on", refuse)
     encoding.kernels_for.cache_clear()
     encoding._say_once.cache_clear()
+    caplog.clear()
     try:
         with caplog.at_level(logging.WARNING):
             torch.testing.assert_close(layer(x), expected)
@@ -129,12 +130,15 @@ def test_every_block_with_and_without_clusters(block, packed_as, dtype, tmp_path
     packed = random_packed(*shape[1:], packed_as, "cuda")
     x, bias = (torch.randn(size, device="cuda").div(16).to(dtype) for size in (shape[::2], shape[1]))
     exact = x.double() @ packing.decode(*packed, packed_as, dtype)[: shape[1]].double().T + bias
-    for splits, cap in ((1, None), (3, None), (MOST_SPLITS, None), (2, 4)):
+    fewer = torch.tensor([block.rows + 1], dtype=torch.int32, device="cuda")
+    for splits, cap, live in ((1, None, None), (3, None, None), (MOST_SPLITS, None, None), (2, 4, fewer)):
         split = WorkSplit(fitted(block, packed_as), splits)
         plain, newest = (
-            marlin.FusedProduct(marlin.Marlin(card, new), packed_as, dtype, shape, split, cap)(x, *packed, bias, None)
+            marlin.FusedProduct(marlin.Marlin(card, new), packed_as, dtype, shape, split, cap)(x, *packed, bias, live)
             for new in (False, card.capability >= 90)
         )
+        if live is not None:
+            exact[int(live) :] = 0
         assert torch.equal(plain, newest)
         torch.testing.assert_close(plain.double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-4)
 

@@ -76,6 +76,19 @@ def test_a_lora_between_our_nodes_and_a_changed_budget(server, workflow):
     assert server.models()[0]["resident_bytes"] == server.models()[0]["weight_bytes"]
 
 
+def test_int4_is_chosen_on_the_loader_and_cached_once(server, workflow):
+    exact, stored_bytes = server.run(workflow), server.models()[0]["weight_bytes"]
+    loader, results = inputs_of(workflow, "SpillwayLoadWithOffload"), []
+    for weights in ("int4", "as stored", "int4"):
+        loader["weights"] = weights
+        results.append(server.run(workflow))
+    assert 0 < (results[0] - exact).norm() < 0.02 * exact.norm()
+    assert torch.equal(results[1], exact)
+    assert torch.equal(results[2], results[0])
+    assert server.models()[0]["weight_bytes"] < 0.9 * stored_bytes
+    assert server.log().count("Later loads use the cache") == 1
+
+
 @pytest.mark.parametrize(
     ("node", "change", "message"),
     [

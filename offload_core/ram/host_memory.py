@@ -1,5 +1,6 @@
 """Gives each weight its route to the link, within the model's share of RAM."""
 
+import contextlib
 import math
 import os
 import threading
@@ -13,7 +14,7 @@ from ..backends import Backend
 from ..backends.base import Event, Piece, Transfer
 from ..planner.tiers import Streamed, Tier, choose_tiers
 from ..weight import Source, Weight
-from . import pressure
+from . import gil, pressure
 from .locker import Locker, Locks, locked_size
 from .share import RamShare, Room
 from .stager import Stager
@@ -85,6 +86,9 @@ class HostMemory:
             pressure.look(sparing=self)
             self._plan(changed, idle=False)
 
+    def stepping(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._stager is None else gil.shared_promptly()
+
     def fit_budget(self) -> None:
         """Plan again, and return once no more is held than the plan allows."""
         self._read_at = -math.inf
@@ -142,7 +146,7 @@ class HostMemory:
         chosen = choose_tiers(streamed, room.lockable_bytes if self._may_lock else 0, room.ram_bytes)
         tiers = dict(zip(traffic.streamed, chosen, strict=True))
         changed, self._tiers = traffic_changed or tiers != self._tiers, tiers
-        self._locker.want({source for source in tiers if tiers[source] is Tier.LOCKED})
+        self._locker.want(dict.fromkeys(source for source in traffic.order if tiers.get(source) is Tier.LOCKED))
         staging = room.staging_bytes if any(self._locker.pieces(source) is None for source in traffic.order) else 0
         changed |= self._resize_staging(min(staging, self._staging_bytes) if idle else staging)
         if self._holds_ram:

@@ -1,4 +1,4 @@
-"""The `direct` and `pinned` routes: locks streamed weights on worker threads, behind their first use."""
+"""The `direct` and `pinned` routes: locks streamed weights on worker threads, behind the first step."""
 
 import ctypes
 import itertools
@@ -43,6 +43,7 @@ class Locks:
         self.tally = Tally()
         self.allow_direct = allow_direct
         self.allow_pinned = True
+        self.direct_works = False
         self._first_refusal = iter([True])  # Of all the workers that are refused together, one gets this.
 
     def pin(self, locked: LockedPages, pages: torch.Tensor) -> bool:
@@ -73,6 +74,7 @@ class Locks:
 
     def _in_file(self, locked: LockedPages, piece: Piece, span: FileSpan | None) -> Piece | None:
         data = None if span is None else locked.lock_in_file(span, piece.data.numel())
+        self.direct_works = data is not None
         if data is not None:
             return Piece(piece.offset, data)
         if self.allow_direct:
@@ -114,7 +116,7 @@ class Locker:
         weakref.finalize(self, self._workers.shutdown, wait=False, cancel_futures=True)
 
     def want(self, sources: Collection[Source]) -> None:
-        """Say what `start` may lock. All else is unlocked, in the background."""
+        """Say what `start` may lock, in the order of use. All else is unlocked, in the background."""
         self._wanted = sources
         for source in [source for source in self._jobs if source not in sources]:
             job = self._jobs.pop(source)
@@ -126,7 +128,10 @@ class Locker:
             # Until those pages are unlocked, the budget has no room for these.
             self._unlocking = [job for job in self._unlocking if not job.done()]
             if not self._unlocking:
-                self._jobs[source] = self._workers.submit(self._locks.lock, source)
+                # Locking in place is faster than staging, so it runs ahead. Making pinned copies is slower.
+                for each in self._wanted if self._locks.direct_works else [source]:
+                    if each not in self._jobs:
+                        self._jobs[each] = self._workers.submit(self._locks.lock, each)
 
     def pieces(self, source: Source) -> list[Piece] | None:
         """The source's locked bytes, if they are ready."""

@@ -1,0 +1,39 @@
+"""Runs the kernels' tests under each tool of compute-sanitizer, which comes with the CUDA toolkit."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from testbed.paths import CHECKOUT
+
+TOOLS = ("memcheck", "racecheck", "synccheck")
+OUR_KERNELS = [word for name in ("decode", "fused", "sum_shares") for word in ("--kernel-name", f"kne={name}")]
+# Without ComfyUI, whose allocator hooks the driver as the sanitizer does.
+TESTS = """
+import pytest, sys
+from testbed.in_process import import_checkout
+import_checkout()
+sys.exit(pytest.main(["-q", "--noconftest", "test_kernels.py", "-k", "every_block or decode_kernel"]))
+"""
+
+
+def main() -> None:
+    if shutil.which("compute-sanitizer") is None:
+        sys.exit("compute-sanitizer is not on the PATH.")
+    # In torch's pool, a read past a tensor's end would land in memory that is allocated.
+    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": str(CHECKOUT / "scripts")}
+    runs = {
+        tool: subprocess.Popen(
+            ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *OUR_KERNELS, sys.executable, "-c", TESTS],
+            cwd=CHECKOUT / "tests",
+            env=environment,
+        )
+        for tool in TOOLS
+    }
+    if failed := [tool for tool, run in runs.items() if run.wait()]:
+        sys.exit(f"Failed: {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()

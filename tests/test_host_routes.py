@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ram_support import settle, watch_reads
 
-from spillway.offload_core import file_map, offload, to_mmap
+from spillway.offload_core import Scope, file_map, offload, to_mmap
 from spillway.offload_core.file_reads import SECTOR
 from spillway.offload_core.ram import gil, locker, staging_slot
 from spillway.offload_core.ram.staging_slot import cut_into_chunks
@@ -83,6 +83,24 @@ def test_only_direct_locks_ahead_of_the_first_step(mapped, driver, device, monke
     if route == "direct" and not driver.bytes_locked(in_file=True) and device.type == "cuda":
         pytest.skip("this driver does not register read-only file maps")
     assert (staged_bytes[len(staged_bytes) // 2] == 0) == (route == "direct")
+
+
+def test_a_cancel_stops_locking_ahead(mapped, device, monkeypatch):
+    (model, _, x), handle, may_lock = mapped, half_resident(mapped, device), threading.Event()
+    host = handle._engine.host
+    lock, host._locks.direct_works = host._locks.lock, True
+    monkeypatch.setattr(host._locks, "lock", lambda source: may_lock.wait(30) and lock(source))
+
+    def cancel_once_locking():
+        if host._locker._jobs:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), handle.run(Scope(check=cancel_once_locking)):
+        model(x)
+    may_lock.set()
+    host._locker.finish_locking()
+    assert host.staged_bytes() > 0
+    assert settle(handle, *mapped).staged_bytes_per_step == 0
 
 
 def test_the_switch_interval_is_short_only_during_a_staged_step(mapped, device, staged):

@@ -1,12 +1,14 @@
 """`offload(weights=...)`: which layers are quantized, and the cache that keeps them."""
 
 import copy
+import errno
 import logging
 import os
 import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import filelock
 import pytest
@@ -18,6 +20,7 @@ from spillway.offload_core import BudgetTooSmallError, CheckpointError, MarlinLi
 from spillway.offload_core.checkpoint import open_checkpoint
 from spillway.offload_core.encodings.marlin import MarlinEncoding
 from spillway.offload_core.encodings.selection import trunk_linears
+from spillway.offload_core.file_map import FileMap
 from testbed.paths import copy_pack
 
 
@@ -182,6 +185,35 @@ def test_a_damaged_file_is_rebuilt(folder, caplog, damage):
         assert torch.equal(result_of(stack()), expected)
     assert path.read_bytes() == sound
     assert "rebuilding" in caplog.text
+
+
+def test_a_sound_file_that_cannot_be_mapped_is_kept(folder, monkeypatch, encoded):
+    def no_addresses(*_):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    expected = result_of(stack())
+    with monkeypatch.context() as patched, pytest.raises(CheckpointError, match="could not be mapped"):
+        patched.setattr(FileMap, "of", no_addresses)
+        result_of(stack())
+    assert torch.equal(result_of(stack()), expected)
+    assert len(encoded) == 9
+
+
+def test_files_that_windows_will_not_delete(folder, monkeypatch, caplog):
+    def unlink_unless_mapped(path, missing_ok=False, unlink=Path.unlink):
+        if path.suffix == ".safetensors":
+            raise PermissionError(errno.EACCES, "in use")
+        unlink(path, missing_ok)
+
+    result_of(stack())
+    (first,) = folder.glob("*.safetensors")
+    monkeypatch.setattr(Path, "unlink", unlink_unless_mapped)
+    monkeypatch.setenv("SPILLWAY_CACHE_LIMIT", f"{first.stat().st_size * 3 // 2048} KB")
+    result_of(stack(seed=1))
+    assert "its files are in use" in caplog.text
+    first.write_bytes(first.read_bytes()[:-1])
+    with pytest.raises(SpillError, match=r"cut short.*It is in use"):
+        result_of(stack())
 
 
 def test_the_cap_drops_the_least_recently_used_and_only_our_own_files(folder, monkeypatch, encoded):

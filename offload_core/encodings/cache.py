@@ -49,9 +49,9 @@ def cached(key: str, contents: Contents, scope: Scope) -> dict[str, torch.Tensor
             except FileNotFoundError:
                 pass
             except CheckpointError as error:
-                logger.warning(
-                    "Spillway: rebuilding a file in the cache. %s", str(error).removesuffix(" Download it again.")
-                )
+                if isinstance(error.__cause__, OSError):  # The system is short of something; the file may be sound.
+                    raise
+                _discard(path, str(error).removesuffix(" Download it again."))
             _make(path, contents)
             return _open(path, scope)
     except OSError as error:
@@ -92,9 +92,16 @@ def _only_writer(folder: Path, scope: Scope) -> Iterator[None]:
         lock.release()
 
 
+def _discard(path: Path, damage: str) -> None:
+    logger.warning("Spillway: rebuilding a file in the cache. %s", damage)
+    try:
+        path.unlink(missing_ok=True)
+    except PermissionError as error:
+        raise SpillError(f"{damage} It is in use, or read-only. Close what uses it, and try again.") from error
+
+
 def _make(path: Path, contents: Contents) -> None:
     partial = path.with_suffix(".partial")
-    path.unlink(missing_ok=True)
     _make_room(path.parent, contents.nbytes + cache_file.header_bytes(contents.layers))
     try:
         cache_file.write(partial, contents.layers, contents.make())
@@ -121,6 +128,8 @@ def _make_room(folder: Path, nbytes: int) -> None:
                 path.unlink(missing_ok=True)
                 held -= sizes[path]
                 _receipt(path).unlink(missing_ok=True)
+    if held + nbytes > limit:
+        logger.warning("Spillway: the cache exceeds %s for now, since its files are in use.", format_size(limit))
     if (free := shutil.disk_usage(folder).free) < nbytes:
         raise OSError(errno.ENOSPC, f"its disk has only {format_size(free)} free")
 

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Iterator
 
 # A reader needs the GIL for microseconds, several times a chunk. Python's own 5 ms is about the time of a whole read.
-SWITCH_SECONDS = 0.0001
+# Windows waits in whole milliseconds, so less would make the waiters spin.
+SWITCH_SECONDS = 0.001 if sys.platform == "win32" else 0.0001
 
 _lock = threading.Lock()
 _earlier_intervals: list[float] = []  # One for each step under way, on any device.

@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -86,8 +86,14 @@ class HostMemory:
             pressure.look(sparing=self)
             self._plan(changed, idle=False)
 
-    def stepping(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self._stager is None else gil.shared_promptly()
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        try:
+            with contextlib.nullcontext() if self._stager is None else gil.shared_promptly():
+                yield
+        except BaseException:
+            self._locker.cancel_waiting()  # Or a cancelled run would go on reading the whole file.
+            raise
 
     def fit_budget(self) -> None:
         """Plan again, and return once no more is held than the plan allows."""

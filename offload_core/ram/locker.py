@@ -139,6 +139,9 @@ class Locker:
         locked = job.result() if job is not None and job.done() else None
         return locked and locked.pieces
 
+    def cancel_waiting(self) -> None:
+        self._jobs = {source: job for source, job in self._jobs.items() if not job.cancel()}
+
     def forget_refusals(self) -> None:
         """Whoever held the pinned memory may have let go of it by the next run."""
         self._jobs = {source: job for source, job in self._jobs.items() if not job.done() or job.result()}

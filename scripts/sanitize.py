@@ -8,6 +8,8 @@ import sys
 from testbed.paths import CHECKOUT
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
+# cuda-bindings asks the driver for functions that it may not have, and each such answer would count as an error.
+OPTIONS = ["--error-exitcode", "1", "--report-api-errors", "no"]
 OUR_KERNELS = [word for name in ("decode", "fused", "sum_shares") for word in ("--kernel-name", f"kne={name}")]
 # Without ComfyUI, whose allocator hooks the driver as the sanitizer does.
 TESTS = """
@@ -25,7 +27,7 @@ def main() -> None:
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": str(CHECKOUT / "scripts")}
     runs = {
         tool: subprocess.Popen(
-            ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *OUR_KERNELS, sys.executable, "-c", TESTS],
+            ["compute-sanitizer", "--tool", tool, *OPTIONS, *OUR_KERNELS, sys.executable, "-c", TESTS],
             cwd=CHECKOUT / "tests",
             env=environment,
         )

@@ -121,7 +121,9 @@ def test_stacked_loras_and_one_on_a_slice_of_qkv(models, tmp_path):
 
 
 def test_a_lora_below_one_quantization_step_tracks_the_float_model_and_survives_eviction(models):
-    ours, stock, lora = load_ours(models.flux(), "int4"), load_stock(models.flux()), models.lora()
+    # In bf16 so small an effect is half rounding noise, in stock too. The reference must have none.
+    stock = load_stock(models.flux(), model_options={"dtype": torch.float32})
+    ours, lora = load_ours(models.flux(), "int4"), models.lora()
     patched, plain = with_lora(ours, lora, 0.4), sample(ours)
     weight = ours.get_model_object(f"{LAYER}.weight").float()
     change = 0.4 * lora[f"{LAYER}.lora_up.weight"].float() @ lora[f"{LAYER}.lora_down.weight"].float()

@@ -12,6 +12,7 @@ from spillway.kernels.marlin import Marlin
 from spillway.kernels.packing import Format
 from spillway.offload_core import MarlinLinear
 from spillway.offload_core.cache_folder import cache_folder
+from spillway.offload_core.encodings.marlin import MarlinEncoding
 
 GROUP_SIZE = 64
 Product = Callable[[torch.Tensor], torch.Tensor]
@@ -91,7 +92,7 @@ def humming(weight: torch.Tensor, starts_early: bool = False) -> list[Product]:
 
 
 def packed_bytes(weight: torch.Tensor, bits: int = 4) -> int:
-    return weight.numel() * bits // 8 + weight.numel() // GROUP_SIZE * 2
+    return MarlinEncoding(bits, GROUP_SIZE).encoded_bytes((weight.shape[0], weight.shape[1]))
 
 
 def microseconds(contenders: Sequence[Sequence[Product]], x: torch.Tensor, fewest_calls: int) -> list[float]:

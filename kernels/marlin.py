@@ -97,7 +97,7 @@ class FusedProduct:
         most_blocks: int | None,
     ) -> None:
         (rows, outputs, inputs), (block, splits) = shape, split
-        parts = -(-rows // block.rows), -(-outputs // block.outputs)
+        parts = block.parts(rows, outputs)
         most_parts = most_blocks // splits if most_blocks else _LONGEST_GRID_SIDE
         across = min(parts[1], most_parts, _LONGEST_GRID_SIDE)
         grid = splits, min(parts[0], most_parts // across, _LONGEST_GRID_SIDE), across

@@ -27,8 +27,8 @@ class Block(NamedTuple):
     def threads(self) -> int:
         return 32 * self.warps * self.teams
 
-    def parts(self, rows: int, outputs: int) -> int:
-        return math.ceil(rows / self.rows) * math.ceil(outputs / self.outputs)
+    def parts(self, rows: int, outputs: int) -> tuple[int, int]:
+        return math.ceil(rows / self.rows), math.ceil(outputs / self.outputs)
 
     def shared_bytes(self, packed_as: Format) -> int:
         groups = max(1, self.depth // packed_as.group_size) if packed_as.group_size else 1
@@ -84,7 +84,7 @@ def split_work(rows: int, outputs: int, inputs: int, packed_as: Format, multipro
         for block in blocks
         for splits in _SPLITS
         if splits <= min(multiprocessors, inputs // block.depth // block.teams)
-        and splits * block.parts(rows, outputs) <= _MOST_WAVES_OF_SPLITS * multiprocessors
+        and splits * math.prod(block.parts(rows, outputs)) <= _MOST_WAVES_OF_SPLITS * multiprocessors
     ]
     return min(choices, key=lambda choice: _cost(choice, rows, outputs, inputs, multiprocessors))
 
@@ -93,7 +93,7 @@ def _cost(choice: WorkSplit, rows: int, outputs: int, inputs: int, multiprocesso
     """Of the busiest multiprocessor, which is bound either by all its warps' work or by one warp's latency."""
     block, splits = choice
     reached = multiprocessors * (_REACHED_BY_LARGE_CLUSTERS if splits > 2 else 1)
-    warps = math.ceil(splits * block.parts(rows, outputs) / reached) * block.warps * block.teams
+    warps = math.ceil(splits * math.prod(block.parts(rows, outputs)) / reached) * block.warps * block.teams
     steps, row_tiles = math.ceil(inputs / (block.depth * splits * block.teams)), math.ceil(block.rows / 8)
     arithmetic = steps * block.depth * block.strips * (1 + _MULTIPLY_TILE * row_tiles)
     moving = steps * (_STEP + block.depth * (_LOAD_TILE * row_tiles + _COPY_ROW * block.rows / block.warps))

@@ -22,7 +22,9 @@ PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python
 
 
 def run(*arguments: str | Path, cwd: Path | None = None) -> None:
-    status = subprocess.run([PYTHON, *arguments], cwd=cwd, check=False).returncode
+    # Packages are installed uncompiled, which halves the wait, so their first import must keep its bytecode.
+    variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    status = subprocess.run([PYTHON, *arguments], cwd=cwd, env=variables, check=False).returncode
     if status:
         sys.exit(status)
 
@@ -57,7 +59,7 @@ def prepare() -> None:
         print("Installing packages (several GB the first time)", flush=True)
         (DEV / "requirements.txt").write_text(wanted, encoding="utf-8")
         index = WINDOWS_CUDA_INDEX if os.name == "nt" and shutil.which("nvidia-smi") else []
-        run("-m", "pip", "install", "--quiet", *index, "-r", DEV / "requirements.txt")
+        run("-m", "pip", "install", "--quiet", "--no-compile", *index, "-r", DEV / "requirements.txt")
         for outdated in ENVIRONMENT.glob("installed-*"):
             outdated.unlink()
         installed.touch()

@@ -2,6 +2,7 @@
 
 import importlib.util
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -16,7 +17,9 @@ from spillway.offload_core.encodings.marlin import MarlinEncoding
 
 GROUP_SIZE = 64
 Product = Callable[[torch.Tensor], torch.Tensor]
-_ROUNDS = 7
+_FEWEST_ROUNDS = 7
+# A card that was idle lowers its clock during the first rounds, which would favour the first contender.
+_FEWEST_SECONDS = 0.25
 
 
 def rotating(make: Callable[[], Product], nbytes: int) -> list[Product]:
@@ -109,7 +112,10 @@ def microseconds(contenders: Sequence[Sequence[Product]], x: torch.Tensor, fewes
                 call(x)
             graph.capture_end()
         graphs.append((graph, len(calls)))
-    rounds = [[_replay(graph) / count for graph, count in graphs] for _ in range(_ROUNDS)]
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + _FEWEST_SECONDS
+    while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+        rounds.append([_replay(graph) / count for graph, count in graphs])
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 

@@ -17,6 +17,7 @@ _NOISE = 64 * MIB
 _LARGEST_GUESS_SHARE = 0.8
 _SMALLEST_RETREAT = 256 * MIB
 _FIRST_RETREAT_SHARE = 1 / 16
+_WORKLOADS_REMEMBERED = 32
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Allowance:
         self._arbiter = arbiter
         self._workload: Hashable = None
         self._activation_bytes = 0
+        self._earlier: dict[Hashable, int] = {}  # Measured activations, the least recent first.
         self._capacity = 0
         self._ceiling: int | None = None
         self._retreats = 0
@@ -56,13 +58,27 @@ class Allowance:
         keep_free = self.budget.keep_free.resolve(self._arbiter.total_bytes)
         return self.auto_keep_free if keep_free is None else keep_free
 
+    @property
+    def beside_weights(self) -> int:
+        """What must be free for a step, once the weights are in."""
+        return self.keep_free + self._activation_bytes
+
     def expect(self, workload: Hashable, activation_bytes: int) -> bool:
-        """Start a run. Returns whether its workload is new, so that the estimate stands until a step is measured."""
+        """Start a run. Returns whether the workload differs. The estimate stands only for one never measured."""
         self._ceiling, self._retreats = None, 0
-        if self.is_measured and workload == self._workload:
-            return False
-        self._workload, self._activation_bytes, self.is_measured = workload, activation_bytes, False
+        if self.is_measured:
+            if workload == self._workload:
+                return False
+            self._earlier[self._workload] = self._activation_bytes
+        self._workload, self.is_measured = workload, workload in self._earlier
+        self._activation_bytes = self._earlier.pop(workload, activation_bytes)
+        if len(self._earlier) > _WORKLOADS_REMEMBERED:
+            del self._earlier[next(iter(self._earlier))]
         return True
+
+    def forget_measurements(self) -> None:
+        self.is_measured = False
+        self._earlier.clear()
 
     def check(self, name: str, least_bytes: int) -> None:
         if self._arbiter.limit() < least_bytes:
@@ -95,9 +111,11 @@ class Allowance:
         return max(least_bytes, allowed if self._ceiling is None else min(allowed, self._ceiling))
 
     def cache_is_in_the_way(self, memory: DeviceMemory, growth_bytes: int) -> bool:
-        """Whether torch's cache would spoil the first measurement, or holds memory that others are owed."""
+        """Whether torch's cache would spoil a measurement, or holds memory that others are owed."""
         short = memory.free - growth_bytes < self.keep_free - 2 * _NOISE
-        return memory.obtainable > memory.free and (short or not self.is_measured)
+        cached = memory.obtainable - memory.free
+        left_by_another_model = cached > 2 * self._activation_bytes + _SMALLEST_RETREAT
+        return cached > 0 and (short or left_by_another_model or not self.is_measured)
 
     def measure(self, before: DeviceMemory, after: DeviceMemory) -> None:
         """torch keeps what a step took in its cache, so the cache's size is the step's peak."""
@@ -111,8 +129,11 @@ class Allowance:
         """Hold no more than this until the run ends or memory comes free."""
         self._ceiling = nbytes
 
-    def retreat(self, held_bytes: int, least_bytes: int) -> None:
-        """A step mostly misses by little, and what is given up streams for the whole run. So start small and double."""
+    def next_retreat(self, spare_bytes: int) -> int:
+        """A step mostly misses by little, and what is given up must be copied again. So start small and double."""
         share = _FIRST_RETREAT_SHARE * 2**self._retreats
         self._retreats += 1
-        self.stay_under(held_bytes - max(_SMALLEST_RETREAT, int((held_bytes - least_bytes) * share)))
+        return max(_SMALLEST_RETREAT, int(spare_bytes * share))
+
+    def retreat(self, held_bytes: int, least_bytes: int) -> None:
+        self.stay_under(held_bytes - self.next_retreat(held_bytes - least_bytes))

@@ -63,6 +63,15 @@ class Arbiter:
         with self.lock:
             return sum(tenant.held_bytes for tenant in self._tenants)
 
+    def held_below(self, tenant: Tenant) -> int:
+        """What the idle tenants hold that would be displaced before this one."""
+        with self.lock:
+            return sum(other.held_bytes for other in self._idle(tenant) if _rank(other) < _rank(tenant))
+
+    def held_at(self, priority: Priority, beside: Tenant) -> int:
+        with self.lock:
+            return sum(other.held_bytes for other in self._idle(beside) if other.priority is priority)
+
     def capacity(self) -> int:
         """What the tenants hold, and what nothing else on the device uses."""
         return self.backend.memory().obtainable + self.held_bytes()
@@ -84,13 +93,16 @@ class Arbiter:
         """Free `nbytes` from idle tenants, lowest rank first. Returns the bytes really freed."""
         freed = 0
         with self.lock:
-            for tenant in sorted(self._others(sparing), key=_rank):
-                if freed < nbytes and not tenant.running:
+            for tenant in sorted(self._idle(sparing), key=_rank):
+                if freed < nbytes:
                     freed += tenant.shed(nbytes - freed)
         return freed
 
     def _others(self, tenant: Tenant | None) -> list[Tenant]:
         return [other for other in self._tenants if other is not tenant]
+
+    def _idle(self, tenant: Tenant | None) -> list[Tenant]:
+        return [other for other in self._others(tenant) if not other.running]
 
 
 @functools.cache

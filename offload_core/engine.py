@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -12,6 +12,7 @@ from .arbiter import Priority, arbiter_for
 from .encodings.base import Packing
 from .encodings.packing import packed_weights
 from .layout import Layout
+from .loading_progress import LoadingProgress
 from .parameters import Parameters
 from .placeholder import private_lease
 from .placement import Placement
@@ -35,10 +36,11 @@ class Engine:
         self.name = name
         self.scope = UNWATCHED
         self.step_thread: int | None = None
+        self.before_reading_table: Callable[[], None] | None = None
         self.arbiter = arbiter_for(device)
         self.backend = self.arbiter.backend
         self.parameters = Parameters(root, device, weakref.ref(self), ram)
-        self.host = HostMemory(self.backend, self.arbiter.lock, self.parameters.managed)
+        self.host = HostMemory(self.backend, self.arbiter.lock, [*self.parameters.managed, *self.parameters.tables])
         self.streamer = Streamer(self.backend, self.host)
         self.workspace = Workspace(root, device, self.parameters, self.streamer)
         self.residents = Residents(self.parameters.managed, device, self.workspace)
@@ -68,6 +70,7 @@ class Engine:
 
     def set_priority(self, priority: Priority) -> None:
         self.residents.vbar.prioritize(priority.name)
+        self.host.priority = priority
         self.placement.invalidate()
 
     def set_recipes(self, recipes: Mapping[str, Recipe]) -> None:
@@ -79,7 +82,7 @@ class Engine:
         self.streamer.drop_ring()
         self.placement.invalidate()
         self.tracer.forget_times()
-        self.allowance.is_measured = False
+        self.allowance.forget_measurements()
         known_layouts: dict[Hashable, Layout] = {}
         try:
             for weight in changed:
@@ -92,6 +95,13 @@ class Engine:
             self.residents.mark_stale([weight for weight in changed if weight in self.residents.rank])
             self._count_scratch()
             self.workspace.survey()
+
+    def hold_tables(self, whole: bool) -> None:
+        """Keep tables on the device, for code that reads them whole again and again."""
+        self.parameters.holds_tables = whole
+        self.placement.invalidate()
+        self._count_scratch()
+        self.workspace.survey()
 
     def pack(self, packing: Packing, scope: Scope) -> None:
         """Call before the first step. Casts that the recipes ask for may be made once, here."""
@@ -116,17 +126,6 @@ class Engine:
         self.streamer.follow(self.placement.schedule() if self.tracer.order else [])
         return changed
 
-    def give_way(self) -> bool:
-        """Arrange to hold less after running out of memory. False means that nothing is left to give."""
-        vbar, least = self.residents.vbar, self.placement.least_bytes
-        planned = min(self.placement.allowed_bytes, self.placement.most_bytes)
-        if planned <= least:
-            return self.arbiter.shed(self.arbiter.total_bytes, sparing=vbar) > 0
-        self.allowance.retreat(planned, least)
-        self.placement.allowed_bytes = self.allowance.allowed(vbar, self.arbiter.total_bytes, least)
-        vbar.shed(vbar.held_bytes - self.placement.allowed_bytes)
-        return True
-
     def free_vram(self) -> int:
         return self.residents.vbar.shed(self.arbiter.total_bytes)
 
@@ -146,7 +145,7 @@ class Engine:
             before = self.backend.memory()
             trace = self.tracer.begin_step(bool(self.placement.crossing), replanned, self.host.staged_bytes() > 0)
             loading = not self.tracer.stats.steps and self._has_much_to_load()
-            with self._serving(trace, _LoadingProgress(self.scope, self.parameters.managed) if loading else None):
+            with self._serving(trace, LoadingProgress(self.scope, self.parameters.managed) if loading else None):
                 self.streamer.prefetch()
                 yield
             self.parameters.require_unchanged_files()
@@ -170,6 +169,8 @@ class Engine:
     def lending(self, weights: Sequence[Weight], keep_others: bool = False) -> Iterator[list[Lease]]:
         """Serve a placeholder's reader: through the streamer inside a step, else as copies of its own."""
         if self.step_thread == threading.get_ident():
+            if self.before_reading_table is not None and any(map(self.parameters.is_looked_up, weights)):
+                self.before_reading_table()
             managed = [weight for weight in weights if weight in self.residents.rank]
             lent = dict(zip(managed, self.server.lend(managed, keep_others), strict=True))
             yield [lent.get(weight) or private_lease(weight) for weight in weights]
@@ -177,7 +178,7 @@ class Engine:
             yield [private_lease(weight) for weight in weights]
 
     @contextlib.contextmanager
-    def _serving(self, trace: StepTrace, progress: "_LoadingProgress | None") -> Iterator[None]:
+    def _serving(self, trace: StepTrace, progress: LoadingProgress | None) -> Iterator[None]:
         vbar, stats, check = self.residents.vbar, self.tracer.stats, self.scope.check
         self.copies_in_use.clear()
         self.server.trace, self.streamer.timed = trace, trace.started is not None
@@ -197,24 +198,9 @@ class Engine:
             stats.peak_vram_bytes = max(stats.peak_vram_bytes, vbar.held_bytes + self.placement.scratch_bytes)
 
     def _count_scratch(self) -> None:
-        self.placement.scratch_bytes = max((weight.scratch_bytes for weight in self.parameters.sites), default=0)
+        on_device = (*self.parameters.managed, *self.parameters.small)
+        self.placement.scratch_bytes = max((weight.scratch_bytes for weight in on_device), default=0)
 
     def _has_much_to_load(self) -> bool:
         rank, residents = self.residents.rank, self.placement.split.residents
         return not self.tracer.order or any(rank[weight] < residents for weight in self.placement.crossing)
-
-
-class _LoadingProgress:
-    """Loading happens as the first step reaches each weight, so that step's progress is the load's."""
-
-    def __init__(self, scope: Scope, weights: Sequence[Weight]) -> None:
-        self._scope = scope
-        self._waiting = set(weights)
-        self._done = 0
-        self._total = sum(weight.wire.nbytes for weight in weights)
-
-    def __call__(self, weight: Weight) -> None:
-        if weight in self._waiting:
-            self._waiting.remove(weight)
-            self._done += weight.wire.nbytes
-        self._scope.advance(self._done, self._total)

@@ -96,6 +96,30 @@ class LayerForward(_Forward):
         return type(twin).forward(twin, *args, **kwargs)
 
 
+class TableForward(_Forward):
+    """Runs the layer's own forward on just the rows that are asked for."""
+
+    def __init__(self, engine: Engine, module: torch.nn.Module, weight: Weight) -> None:
+        super().__init__(engine, module)
+        self._weight = weight
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        engine, weight = self._engine, self._weight
+        twin: Any = copy.copy(self._module())
+        # A table that is needed whole is plugged in, in place of its placeholder.
+        if engine is None or twin._parameters["weight"] is not engine.parameters.placeholders[weight]:
+            return self._call_original(args, kwargs)
+        if not (args and engine.parameters.is_looked_up(weight)):
+            return self._call_original(args, kwargs)
+        for file_map in weight.files:
+            file_map.require_unchanged()
+        wanted, positions = args[0].cpu().unique(return_inverse=True)
+        rows = engine.parameters.tables[weight](weight.stored, wanted).to(weight.device)
+        twin._parameters = {**twin._parameters, "weight": rows.to(weight.recipe.dtype or rows.dtype)}
+        twin.padding_idx = None  # It matters only to gradients, and may lie past the last of these rows.
+        return type(twin).forward(twin, positions.to(weight.device), *args[1:], **kwargs)
+
+
 def _autograd_keeps(weight: torch.Tensor, args: tuple[Any, ...]) -> bool:
     """A backward pass would read the weight long after the engine has reused its memory."""
     return any(isinstance(each, torch.Tensor) and each.requires_grad for each in (weight, *args))
@@ -108,4 +132,6 @@ def install_forwards(engine: Engine, root: torch.nn.Module, entry: torch.nn.Modu
         weight = engine.parameters.weight_at[id(module._parameters), "weight"]
         if weight in engine.residents.rank:
             forwards.append(LayerForward(engine, module, weight))
+        elif weight in engine.parameters.tables:
+            forwards.append(TableForward(engine, module, weight))
     return [ModelForward(engine, entry), *forwards]

@@ -96,14 +96,15 @@ class Offloaded:
     def report(self) -> Report:
         """Safe from any thread, and never waits for a step."""
         engine = self._engine
-        vbar, workspace = engine.residents.vbar, engine.workspace
+        vbar, workspace, parameters = engine.residents.vbar, engine.workspace, engine.parameters
         automatic = engine.allowance.budget.vram == Budget().vram
         return Report(
             **dataclasses.asdict(engine.tracer.stats),
             name=engine.name,
             device=str(engine.backend.device),
             priority=vbar.priority.name,
-            weight_bytes=workspace.small_data_bytes + sum(each.layout.data_bytes for each in engine.parameters.managed),
+            weight_bytes=workspace.small_data_bytes + sum(each.layout.data_bytes for each in parameters.managed),
+            table_bytes=sum(each.wire.data_bytes for each in parameters.tables if parameters.is_looked_up(each)),
             budget_bytes=engine.placement.allowed_bytes if automatic else engine.allowance.cap,
             minimum_bytes=engine.placement.least_bytes,
             resident_bytes=engine.residents.loaded_bytes() + workspace.small_data_bytes * workspace.is_loaded,

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 import torch
 
@@ -10,8 +11,19 @@ from .allowance import DEFAULT_KEEP_FREE, Budget
 from .arbiter import Priority
 from .encodings.base import Packing
 from .handle import Offloaded
+from .ram.share import HostRam
 from .recipe import Recipe
 from .scope import Scope
+
+Result = TypeVar("Result")
+
+
+class _TableIsReadWhole(BaseException):
+    """No `Exception`, so that the model's own code does not catch it."""
+
+
+def _start_again() -> None:
+    raise _TableIsReadWhole
 
 
 class Hosted:
@@ -29,6 +41,11 @@ class Hosted:
         return self._engine.residents.vbar.held_bytes
 
     @property
+    def held_below_bytes(self) -> int:
+        """What other models would give up before this one."""
+        return self.arbiter.held_below(self._engine.residents.vbar)
+
+    @property
     def is_in_step(self) -> bool:
         """Whether the caller is inside the model's own forward."""
         return self._engine.step_thread == threading.get_ident()
@@ -39,19 +56,42 @@ class Hosted:
     def step(self) -> contextlib.AbstractContextManager[None]:
         return self._engine.step()
 
+    def call_as_step(self, call: Callable[[], Result], traced: bool) -> Result:
+        """A call that reads a table whole, as a tied output layer does, starts again with the tables on the device.
+
+        Such a call generates text. Its many passes would teach the planner nothing, so they are not traced.
+        """
+        engine = self._engine
+        with self.arbiter.lock:
+            if engine.step_thread is not None:
+                return call()
+            engine.before_reading_table = _start_again
+            try:
+                with contextlib.suppress(_TableIsReadWhole), engine.step() if traced else engine.part_of_step():
+                    return call()
+                engine.hold_tables(True)
+                engine.allowance.check(engine.name, engine.placement.least_bytes)
+                with engine.part_of_step():
+                    return call()
+            finally:
+                engine.before_reading_table = None
+                if engine.parameters.holds_tables:
+                    engine.hold_tables(False)
+
     def serves(self, module: torch.nn.Module, name: str) -> bool:
         return (id(module._parameters), name) in self._engine.parameters.weight_at
 
     def stored(self) -> dict[str, torch.Tensor]:
         return {weight.name: weight.stored for weight in self._engine.parameters.sites}
 
-    def footprint(self, budget: Budget) -> int:
-        """The most that the model would take under this budget."""
-        return min(budget.cap(self.arbiter), self._engine.placement.most_bytes)
+    def wanted_bytes(self, budget: Budget) -> int:
+        """How much more the model would take under this budget than it holds and low-priority models can give."""
+        vbar = self._engine.residents.vbar
+        footprint = min(budget.cap(self.arbiter), self._engine.placement.most_bytes)
+        return footprint - vbar.held_bytes - self.arbiter.held_at(Priority.low, beside=vbar)
 
-    def leave_room_for(self, pinned_by_host: Callable[[], int]) -> None:
-        """The host's own pinned memory counts against the system's one limit."""
-        self._engine.host.share.pinned_by_host = pinned_by_host
+    def leave_room_for(self, host_ram: Callable[[], HostRam]) -> None:
+        self._engine.host.share.host_ram = host_ram
 
     def set_recipes(self, recipes: Mapping[str, Recipe]) -> None:
         with self._handle._between_steps() as engine:
@@ -60,19 +100,27 @@ class Hosted:
     def pack(self, packing: Packing, scope: Scope) -> None:
         self._engine.pack(packing, scope)
 
-    def load(self, budget: Budget, priority: Priority, auto_keep_free: int | None) -> None:
-        """Take these settings, load the small tensors and start reading the rest."""
+    def load(
+        self, budget: Budget, priority: Priority, auto_keep_free: int | None, ask_host: Callable[[int], None] | None
+    ) -> None:
+        """Take these settings, load the small tensors and start reading the rest.
+
+        `ask_host` is told how many bytes are lacking, before any model of normal priority has to give them.
+        """
         with self._handle._between_steps() as engine:
             engine.workspace.survey()
             engine.allowance.auto_keep_free = DEFAULT_KEEP_FREE if auto_keep_free is None else auto_keep_free
             engine.set_priority(priority)
             engine.set_budget(budget)
+            if ask_host is not None:
+                needed = self.wanted_bytes(budget) + engine.allowance.beside_weights
+                ask_host(needed - engine.backend.memory().obtainable)
             engine.prepare()
 
     def give_way(self) -> bool:
         """Hold less after running out of memory. False means that nothing is left to give."""
         with self._handle._between_steps() as engine:
-            return engine.give_way()
+            return engine.placement.give_way()
 
     @contextlib.contextmanager
     def showing_stored(self) -> Iterator[None]:

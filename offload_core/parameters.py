@@ -14,6 +14,7 @@ from .ram.share import fits_in_ram
 from .scope import UNWATCHED, Scope
 from .sizes import MIB, Size
 from .spill import require_values, spill_in_place, spilled
+from .tables import TakeRows, row_taker
 from .weight import Weight
 
 # Streaming costs tens of microseconds a weight whatever its size, so the smallest stay resident.
@@ -40,7 +41,7 @@ class Parameters:
         self.weight_at: dict[tuple[int, str], Weight] = {}
         self._lender = lender
         by_identity: dict[int, Weight] = {}
-        in_layers = set()
+        in_layers: dict[Weight, torch.nn.Module] = {}
         on_host = _on_host(root, ram)
         for name, module, site in _walk(root):
             parameter = site.table[site.name]
@@ -49,23 +50,41 @@ class Parameters:
             weight = self.weight_at[id(site.table), site.name] = by_identity[id(parameter)]
             self.sites.setdefault(weight, []).append(site)
             if site.name == "weight" and is_layer(module):
-                in_layers.add(weight)
+                in_layers[weight] = module
         total_bytes = sum(weight.wire.nbytes for weight in self.sites)
         smallest_in_layer = max(1, min(_ALWAYS_WORTH_MANAGING, total_bytes // _SMALLEST_SHARE_OF_MODEL))
         self.managed: list[Weight] = []
-        self.small: list[Weight] = []
-        for weight in self.sites:
+        self.tables: dict[Weight, TakeRows] = {}
+        self.holds_tables = False
+        self._always_small: list[Weight] = []
+        for weight, sites in self.sites.items():
             smallest = smallest_in_layer if weight in in_layers else _ALWAYS_WORTH_MANAGING
-            (self.managed if weight.stored.dim() > 1 and weight.wire.nbytes >= smallest else self.small).append(weight)
+            # A tied table is read whole by its other layer.
+            if weight in in_layers and len(sites) == 1 and (take_rows := row_taker(in_layers[weight])):
+                self.tables[weight] = take_rows
+            elif weight.stored.dim() > 1 and weight.wire.nbytes >= smallest:
+                self.managed.append(weight)
+            else:
+                self._always_small.append(weight)
         self.files = self._find_files()
+
+    @property
+    def small(self) -> list[Weight]:
+        """The weights that are on the device whenever the model runs."""
+        return [*self._always_small, *(table for table in self.tables if not self.is_looked_up(table))]
+
+    def is_looked_up(self, weight: Weight) -> bool:
+        """Whether it is a table that stays on the host. Patches and wrappers need all of it."""
+        needs_whole = self.holds_tables or weight.recipe.patch is not None or weight.recipe.is_wrapped
+        return weight in self.tables and not needs_whole
 
     def require_unchanged_files(self) -> None:
         for file_map in self.files:
             file_map.require_unchanged()
 
     def spill(self, scope: Scope) -> None:
-        """Move the managed weights that are in ordinary RAM to a file."""
-        private = [weight for weight in self.managed if weight.is_private]
+        """Move the large weights that are in ordinary RAM to a file."""
+        private = [weight for weight in (*self.managed, *self.tables) if weight.is_private]
         for weight, moved in zip(private, spill_in_place([weight.stored for weight in private], scope), strict=True):
             weight.move_to(moved)
         self.files = self._find_files()

@@ -100,6 +100,25 @@ class Placement:
         if vbar.watermark < self._residents.watermark_for(self.split.residents):
             self._allowance.stay_under(vbar.held_bytes + self.scratch_bytes)
 
+    def give_way(self) -> bool:
+        """Make more room after running out of memory. False means that nothing is left to give.
+
+        Models of lower rank pay first, then this one down to its minimum, then those that outrank it.
+        """
+        vbar, allowance, least = self._residents.vbar, self._allowance, self.least_bytes
+        arbiter, planned = vbar.arbiter, min(self.allowed_bytes, self.most_bytes)
+        payable = arbiter.held_below(vbar)
+        if not payable and planned <= least:
+            payable = arbiter.held_bytes() - vbar.held_bytes
+        if payable and arbiter.shed(min(payable, allowance.next_retreat(payable)), sparing=vbar):
+            return True
+        if planned <= least:
+            return False
+        allowance.retreat(planned, least)
+        self.allowed_bytes = allowance.allowed(vbar, arbiter.total_bytes, least)
+        vbar.shed(vbar.held_bytes - self.allowed_bytes)
+        return True
+
     def _traffic(self, order_is_traced: bool) -> Traffic:
         crossing = dict.fromkeys(self.crossing)
         streamed = [weight for weight in self._residents.by_rank[self.split.residents :] if weight in crossing]

@@ -34,6 +34,7 @@ class Recipe:
     dtype: torch.dtype | None = None
     patch: Patch | None = None
     scratch_bytes: int = 0
+    is_wrapped: bool = False  # The layer passes the whole weight through a function of its own.
 
 
 AS_STORED = Recipe()

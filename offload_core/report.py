@@ -26,6 +26,7 @@ class Report(RunStats):
     device: str
     priority: str
     weight_bytes: int
+    table_bytes: int  # Looked up on the host, and not among the weights.
     budget_bytes: int
     minimum_bytes: int
     resident_bytes: int

@@ -49,7 +49,9 @@ class Workspace:
         for key in self._others.keys() - others.keys():
             _move(self._others[key], torch.device("cpu"))
         self._others = others
-        sizes = [weight.layout.data_bytes for weight in self._parameters.small]
+        small = self._parameters.small
+        self._unload(self._loaded.difference(small))
+        sizes = [weight.layout.data_bytes for weight in small]
         sizes += [table[name].nbytes for table, name in others.values()]
         self.small_data_bytes = sum(sizes)
         self.small_bytes = sum(align_up(nbytes, _TORCH_BLOCK) for nbytes in sizes)
@@ -74,12 +76,15 @@ class Workspace:
 
     def drop_all(self) -> None:
         self.drop_buffers()
-        while self._loaded:
-            weight = self._loaded.pop()
-            self._parameters.plug(weight, self._parameters.placeholders[weight])
+        self._unload(set(self._loaded))
         for site in self._others.values():
             _move(site, torch.device("cpu"))
         self.is_loaded = False
+
+    def _unload(self, weights: set[Weight]) -> None:
+        self._loaded -= weights
+        for weight in weights:
+            self._parameters.plug(weight, self._parameters.placeholders[weight])
 
 
 def _move(site: Site, device: torch.device) -> None:

@@ -5,11 +5,12 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
+from ..arbiter import Priority
 from ..backends import Backend
 from ..backends.base import Event, Piece, Transfer
 from ..planner.tiers import Streamed, Tier, choose_tiers
@@ -40,6 +41,8 @@ class HostMemory:
         route = os.environ.get(ROUTE_VARIABLE, "").strip().lower() or ROUTES[0]
         if route not in ROUTES:
             raise ValueError(f"{ROUTE_VARIABLE}: {route!r} is not one of {', '.join(ROUTES)}.")
+        self.priority = Priority.normal
+        self._is_stepping = False
         self._backend = backend
         self._lock = lock
         self._weights = weights
@@ -85,16 +88,20 @@ class HostMemory:
         if changed or (traffic.order and time.monotonic() > self._read_at + SECONDS_BETWEEN_READINGS):
             self._read_at = time.monotonic()
             pressure.look(sparing=self)
+            pressure.displace(self, self._lacking_bytes)
             self._plan(changed, idle=False)
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
+        self._is_stepping = True
         try:
             with contextlib.nullcontext() if self._stager is None else gil.shared_promptly():
                 yield
         except BaseException:
             self._locker.cancel_waiting()  # Or a cancelled run would go on reading the whole file.
             raise
+        finally:
+            self._is_stepping = False
 
     def fit_budget(self) -> None:
         """Plan again, and return once no more is held than the plan allows."""
@@ -142,12 +149,25 @@ class HostMemory:
         self.fit_budget()
 
     def relieve(self) -> bool:
+        self._if_idle(self.fit_budget)
+        return self._holds_ram
+
+    def give_up(self) -> None:
+        self._if_idle(self.release)
+
+    def _if_idle(self, action: Callable[[], None]) -> None:
+        # The lock alone does not tell: a model may run inside another's forward, on the same thread.
         if self._lock.acquire(blocking=False):
             try:
-                self.fit_budget()
+                if not self._is_stepping:
+                    action()
             finally:
                 self._lock.release()
-        return self._holds_ram
+
+    def _lacking_bytes(self) -> int:
+        """What the budget would let this model lock, and the system does not."""
+        room, streamed = self.room(), sum(map(locked_size, self._traffic.streamed)) * self._may_lock
+        return min(streamed, room.budgeted_bytes) - max(0, room.lockable_bytes)
 
     def _plan(self, traffic_changed: bool, idle: bool) -> None:
         room, traffic = self.room(), self._traffic

@@ -1,10 +1,13 @@
-"""Lets models that are not running give locked RAM back when the system runs short."""
+"""Lets models that are not running give locked RAM back when the system, or a model of higher priority, runs short."""
 
 import logging
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import Protocol
+
+from ..arbiter import Priority
 
 logger = logging.getLogger(__name__)
 
@@ -12,6 +15,11 @@ SECONDS_BETWEEN_LOOKS = 2.0
 
 
 class Holder(Protocol):
+    priority: Priority
+
+    def give_up(self) -> None:
+        """Unlock everything, if idle."""
+
     def relieve(self) -> bool:
         """Give back what the system needs, if idle. Returns whether anything is still to be watched."""
 
@@ -44,6 +52,14 @@ def look(sparing: Holder | None = None) -> bool:
                 logger.exception("Spillway: an idle model could not give back its RAM.")
                 _holders.discard(holder)
         return bool(_holders)
+
+
+def displace(taker: Holder, lacking_bytes: Callable[[], int]) -> None:
+    """Equals keep what they have: taking turns would have them lock and unlock the same RAM at every switch."""
+    with _lock:
+        for holder in sorted(_holders, key=lambda each: each.priority):
+            if holder.priority < taker.priority and lacking_bytes() > 0:
+                holder.give_up()
 
 
 def _look_until_none_holds() -> None:

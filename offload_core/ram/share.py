@@ -16,9 +16,17 @@ _LARGEST_STAGING = 512 * MIB
 _STAGING_UNDER_PRESSURE = 64 * MIB
 
 
+class HostRam(NamedTuple):
+    """What the application around the engine claims."""
+
+    pinned_bytes: int = 0  # These count against the system's one limit.
+    wanted_free_bytes: int = 0  # With less available, it starts to drop its own caches.
+
+
 class Room(NamedTuple):
     staging_bytes: int
     lockable_bytes: int  # For streamed weights, beside the staging ring and the private weights.
+    budgeted_bytes: int  # The same, were the budget the only limit.
     ram_bytes: int  # The same, with the page cache, which the budget does not count.
     holds_private: bool  # Whether the weights that have no file may stay in RAM.
 
@@ -31,16 +39,17 @@ def headroom(total_bytes: int) -> int:
 class RamShare:
     def __init__(self, tally: Tally) -> None:
         self.budget: Size = AUTO
-        self.pinned_by_host: Callable[[], int] = lambda: 0
+        self.host_ram: Callable[[], HostRam] = HostRam
         self.allowed_bytes = 0
         self._tally = tally
         self._usable: int | None = None
 
     def room(self, model_bytes: int, private_bytes: int) -> Room:
-        ram, locked = system_ram(), self._tally.nbytes()
+        ram, locked, host = system_ram(), self._tally.nbytes(), self.host_ram()
         # Linux goes on counting a file's locked pages as cache that it could reclaim.
         available = ram.available - (locked_by_all_models(in_files_only=True) if sys.platform == "linux" else 0)
-        usable = available + locked + private_bytes - headroom(ram.total)
+        margin = max(headroom(ram.total), host.wanted_free_bytes + headroom(ram.total) // 2)
+        usable = available + locked + private_bytes - margin
         # Available memory wanders, and following it would lock and unlock weights for nothing.
         if self._usable is None or abs(usable - self._usable) > headroom(ram.total) // 4:
             self._usable = usable
@@ -49,10 +58,11 @@ class RamShare:
         allowed = min(cap, self._usable)
         staging = _staging_bytes(min(model_bytes, cap, max(allowed, 4 * _STAGING_UNDER_PRESSURE)))
         self.allowed_bytes = max(allowed, staging)
-        unpinned = int(ram.total * LOCKABLE_SHARE) - (locked_by_all_models() - locked) - self.pinned_by_host()
+        unpinned = int(ram.total * LOCKABLE_SHARE) - (locked_by_all_models() - locked) - host.pinned_bytes
         return Room(
             staging_bytes=staging,
             lockable_bytes=min(allowed - private_bytes, unpinned) - staging,
+            budgeted_bytes=cap - private_bytes - staging,
             ram_bytes=self._usable - private_bytes - staging,
             holds_private=private_bytes + staging <= allowed,
         )

@@ -16,6 +16,15 @@ _LORA_RANK = 64
 _WAN_BLOCKS = 8
 
 
+def provide(path: Path, tensors: checkpoints.Tensors) -> None:
+    if not path.exists():
+        checkpoints.write(path, tensors)
+    block = bytearray(16 * MIB)
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(block):
+            pass
+
+
 def prepare(folder: Path, names: Collection[str], small: bool) -> None:
     tiny_flux = checkpoints.flux_shapes(hidden=256, double=1, single=2)
     flux = tiny_flux if small else checkpoints.flux_shapes()
@@ -28,16 +37,7 @@ def prepare(folder: Path, names: Collection[str], small: bool) -> None:
         "warm-up": checkpoints.random_weights(tiny_flux, torch.bfloat16),
     }
 
-    def provide(name: str) -> None:
-        path = folder / f"{name}.safetensors"
-        if not path.exists():
-            checkpoints.write(path, contents[name])
-        block = bytearray(16 * MIB)
-        with path.open("rb", buffering=0) as file:
-            while file.readinto(block):
-                pass
-
     with ThreadPoolExecutor() as writers:
-        list(writers.map(provide, {*names, "warm-up"}))
+        list(writers.map(lambda name: provide(folder / f"{name}.safetensors", contents[name]), {*names, "warm-up"}))
     # So that the first contender does not pay for reading CUDA's libraries from disk.
     run_case(DEFAULT, dataclasses.replace(CASES[0], model="warm-up", latents={"": (1, 16, 32, 32)}), folder)

@@ -37,9 +37,9 @@ def read_bytes_per_second(path: Path, cached: bool) -> float:
     return max(rates)
 
 
-def private_ram() -> int:
+def private_ram(pid: int | None = None) -> int:
     """The whole process's RAM that no file backs."""
-    memory: Any = psutil.Process().memory_info()
+    memory: Any = psutil.Process(pid).memory_info()
     return int(memory.private if sys.platform == "win32" else memory.rss - getattr(memory, "shared", 0))
 
 

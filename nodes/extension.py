@@ -1,6 +1,8 @@
 from comfy_api.latest import ComfyExtension, io
 
 from ..offload_core.spill_file import sweep_leftovers
+from .load_checkpoint import LoadCheckpointWithOffload
+from .load_clip import LoadCLIPWithOffload
 from .load_with_offload import LoadWithOffload
 from .prioritize_model import PrioritizeModel
 from .routes import add_routes
@@ -13,4 +15,4 @@ class SpillwayExtension(ComfyExtension):
         sweep_leftovers()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [LoadWithOffload, SetVRAMBudget, PrioritizeModel]
+        return [LoadWithOffload, LoadCheckpointWithOffload, LoadCLIPWithOffload, SetVRAMBudget, PrioritizeModel]

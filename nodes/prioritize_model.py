@@ -3,8 +3,10 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..offload_core.arbiter import Priority
-from .host.patcher import with_settings
+from .host.control import with_settings
+from .host.model import times_spoilt
 from .host.settings import AfterUse
+from .inputs import ANY_MODEL
 
 
 class PrioritizeModel(io.ComfyNode):
@@ -16,7 +18,9 @@ class PrioritizeModel(io.ComfyNode):
             category="spillway",
             description="Says which model keeps its VRAM when several share the card.",
             inputs=[
-                io.Model.Input("model", tooltip="A model from Load With Offload, with or without LoRAs."),
+                io.MatchType.Input(
+                    "model", ANY_MODEL, tooltip="A MODEL, CLIP or VAE, from a Spillway or stock loader."
+                ),
                 io.Combo.Input(
                     "priority",
                     options=[priority.name for priority in Priority],
@@ -27,11 +31,16 @@ class PrioritizeModel(io.ComfyNode):
                     "after_use",
                     options=[choice.value for choice in AfterUse],
                     default=AfterUse.KEEP.value,
-                    tooltip="What to free when a sampler is done with it. 'keep' starts the next run soonest.",
+                    tooltip="What to free after each sampler, prompt or picture. 'keep' starts the next run soonest.",
                 ),
             ],
-            outputs=[io.Model.Output(tooltip="The model with this priority.")],
+            outputs=[io.MatchType.Output(ANY_MODEL, display_name="model", tooltip="The same, with this priority.")],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: object) -> int:
+        """A stock loader does not notice that its file has changed, so this node must."""
+        return times_spoilt(None)
 
     @classmethod
     def execute(cls, model: Any, priority: str = "normal", after_use: str = "keep") -> io.NodeOutput:

@@ -3,11 +3,12 @@ import dataclasses
 from aiohttp import web
 from server import PromptServer
 
-from .host.model import reports
+from .host.model import offloaded_models
 
 
 async def status(request: web.Request) -> web.Response:
-    return web.json_response({"models": [dataclasses.asdict(report) for report in reports()]})
+    models = [{**dataclasses.asdict(each.handle.report()), "kind": each.kind.value} for each in offloaded_models()]
+    return web.json_response({"models": models})
 
 
 def add_routes() -> None:

@@ -4,7 +4,9 @@ from comfy_api.latest import io
 
 from ..offload_core.allowance import Budget
 from ..offload_core.sizes import FORMS
-from .host.patcher import with_settings
+from .host.control import with_settings
+from .host.model import times_spoilt
+from .inputs import ANY_MODEL
 
 
 class SetVRAMBudget(io.ComfyNode):
@@ -16,7 +18,9 @@ class SetVRAMBudget(io.ComfyNode):
             category="spillway",
             description="Says how much memory a model gets. The image is the same under any budget.",
             inputs=[
-                io.Model.Input("model", tooltip="A model from Load With Offload, with or without LoRAs."),
+                io.MatchType.Input(
+                    "model", ANY_MODEL, tooltip="A MODEL, CLIP or VAE, from a Spillway or stock loader."
+                ),
                 io.String.Input(
                     "vram",
                     default="auto",
@@ -35,8 +39,13 @@ class SetVRAMBudget(io.ComfyNode):
                     "read from the file cache or the disk. 'auto' is what is available, less room for the system.",
                 ),
             ],
-            outputs=[io.Model.Output(tooltip="The model under this budget.")],
+            outputs=[io.MatchType.Output(ANY_MODEL, display_name="model", tooltip="The same, under this budget.")],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: object) -> int:
+        """A stock loader does not notice that its file has changed, so this node must."""
+        return times_spoilt(None)
 
     @classmethod
     def execute(cls, model: Any, vram: str = "auto", keep_free: str = "auto", ram: str = "auto") -> io.NodeOutput:

@@ -5,13 +5,16 @@ import functools
 import comfy.model_management
 import comfy.sd
 import comfy.utils
+import folder_paths
 import nodes
+import pytest
 import torch
+from comfy.quant_ops import QUANT_ALGOS
 
-from spillway.nodes.host.loading import load_with_offload
+from spillway.nodes.host.loading import load_clip_with_offload, load_with_offload
 from spillway.nodes.prioritize_model import PrioritizeModel
 from spillway.nodes.set_vram_budget import SetVRAMBudget
-from testbed import checkpoints
+from testbed import checkpoints, companions
 from testbed.stand_in_nodes import random_conditioning
 
 DEVICE = comfy.model_management.get_torch_device()
@@ -32,6 +35,12 @@ ADAPTERS = {
     "diff": {"diff": (WIDTH, WIDTH), "diff_b": (WIDTH,)},
     "set": {"set_weight": (WIDTH, WIDTH)},
 }
+# A CLIP-L that is small but for its token table. Only a program can pass this to the stock loader.
+SMALL_CLIP = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "num_hidden_layers": 4}
+CLIP_LAYER = "text_model.encoder.layers.1.mlp.fc1"
+TOKEN_TABLE = "text_model.embeddings.token_embedding"
+SERVED_FLUX = "flux (日本語).safetensors"
+STORED_FORMATS = {*FLOAT_TYPES, *QUANT_ALGOS}
 
 
 def tensors(layer, shapes, scale=0.1):
@@ -42,14 +51,28 @@ class ModelFiles:
     def __init__(self, folder):
         self.folder = folder
         self.flux_shapes = checkpoints.flux_shapes(**FLUX)
-        self.flux = functools.cache(self._flux)
+        self.flux, self.clip = functools.cache(self._flux), functools.cache(self._clip)
 
     def write(self, name, tensors):
         return checkpoints.write(self.folder / f"{name}.safetensors", tensors)
 
     def _flux(self, stored_as="bf16"):
+        if stored_as not in STORED_FORMATS:
+            pytest.skip(f"this ComfyUI has no {stored_as}")
         weights = checkpoints.random_weights(self.flux_shapes, FLOAT_TYPES.get(stored_as, torch.bfloat16))
         return self.write(stored_as, weights if stored_as in FLOAT_TYPES else checkpoints.quantized(weights, stored_as))
+
+    def _clip(self, stored_as="fp16"):
+        shapes = companions.clip_l_shapes(**SMALL_CLIP)
+        return self.write(f"clip-{stored_as}", checkpoints.random_weights(shapes, FLOAT_TYPES[stored_as]))
+
+    @functools.cached_property
+    def vae(self):
+        return self.write("vae", checkpoints.random_weights(companions.vae_shapes(16), torch.bfloat16))
+
+    @functools.cached_property
+    def checkpoint(self):
+        return self.write("all-in-one", checkpoints.random_weights(companions.checkpoint_shapes(), torch.float16))
 
     def lora(self, seed=0):
         return {key: tensor.cpu() for key, tensor in checkpoints.random_lora(self.flux_shapes, rank=4, seed=seed)}
@@ -65,6 +88,30 @@ def load_ours(path, weights="as stored"):
         return load_with_offload(str(path), weights=weights)
 
 
+def load_stock_clip(path, config=SMALL_CLIP):
+    with torch.inference_mode():
+        return comfy.sd.load_clip([str(path)], model_options={"model_config": dict(config)})
+
+
+def load_our_clip(path, **settings):
+    with torch.inference_mode():
+        return load_clip_with_offload([str(path)], options={"model_config": dict(SMALL_CLIP)}, **settings)
+
+
+def load_stock_vae(path):
+    folder_paths.add_model_folder_path("vae", str(path.parent))
+    with torch.inference_mode():
+        return nodes.VAELoader().load_vae(path.name)[0]
+
+
+def encode(clip, text="a (quiet:1.3) weir at dusk"):
+    with torch.inference_mode():
+        ((result, extras),) = nodes.CLIPTextEncode().encode(clip, text)[0]
+    assert result.isfinite().all()
+    pooled = extras["pooled_output"]
+    return torch.cat([each.flatten() for each in (result, pooled) if each is not None])
+
+
 def with_lora(model, lora, strength=1.0):
     with torch.inference_mode():
         return comfy.sd.load_lora_for_models(model, None, dict(lora), strength, 0)[0]
@@ -78,14 +125,18 @@ def with_priority(model, **choices):
     return PrioritizeModel.execute(model, **choices)[0]
 
 
+def patcher_of(model):
+    return getattr(model, "patcher", model)
+
+
 def report(model):
-    return model.offloaded.handle.report()
+    return patcher_of(model).offloaded.handle.report()
 
 
 def at_residency(model, share):
     """The model under a budget that keeps about this share of its weights resident; 0 is its smallest budget."""
     with torch.inference_mode():
-        comfy.model_management.load_models_gpu([model])
+        comfy.model_management.load_models_gpu([patcher_of(model)])
     now = report(model)
     return with_budget(model, vram=now.minimum_bytes + int(share * now.weight_bytes))
 
@@ -110,3 +161,16 @@ def one_result(model):
     assert torch.equal(results[0], results[1])
     assert torch.equal(results[0], results[2])
     return results[0]
+
+
+def in_block(model, action):
+    """Call `action` in the middle of the second double block of every step."""
+
+    def patch(attention, options):
+        if (options["block_type"], options["block_index"]) == ("double", 1):
+            action()
+        return attention
+
+    model = model.clone()
+    model.set_model_attn1_output_patch(patch)
+    return model

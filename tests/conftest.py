@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -49,6 +50,26 @@ def models(tmp_path_factory):
     from comfy_support import ModelFiles
 
     return ModelFiles(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def running_server(tmp_path_factory, models):
+    from comfy_support import SERVED_FLUX
+
+    from testbed.server import Server
+
+    base = tmp_path_factory.mktemp("server")
+    folder = base / "models" / "diffusion_models"
+    folder.mkdir(parents=True)
+    (base / "models" / "loras").mkdir()
+    shutil.copy(models.flux(), folder / SERVED_FLUX)
+    (folder / "short.safetensors").write_bytes(models.flux().read_bytes()[:-1024])
+    shutil.copy(models.write("lora", models.lora().items()), base / "models" / "loras")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPILLWAY_CACHE_DIR", str(base / "cache"))
+        server = Server(base, os.environ.get("SPILLWAY_TEST_FLAGS", "").split())
+    with server:
+        yield server
 
 
 @pytest.fixture(autouse=True)

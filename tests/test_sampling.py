@@ -18,6 +18,7 @@ from comfy_support import (
     DEVICE,
     FLUX,
     at_residency,
+    in_block,
     load_ours,
     load_stock,
     report,
@@ -29,25 +30,12 @@ from comfy_support import (
 from core_support import needs_gpu
 
 from spillway.nodes.host import conds
-from spillway.nodes.host.model import reports
+from spillway.nodes.host.model import offloaded_models
 from spillway.offload_core import BudgetTooSmallError
 from spillway.offload_core.sizes import MIB, format_size
 from testbed import checkpoints
 
 META = torch.device("meta")
-
-
-def in_block(model, action):
-    """Call `action` in the middle of the second double block of every step."""
-
-    def patch(attention, options):
-        if (options["block_type"], options["block_index"]) == ("double", 1):
-            action()
-        return attention
-
-    model = model.clone()
-    model.set_model_attn1_output_patch(patch)
-    return model
 
 
 @pytest.fixture(scope="module")
@@ -195,13 +183,6 @@ def test_a_stock_model_may_run_under_our_models_options(models, expected):
     assert torch.equal(sample(stock), expected)
 
 
-def test_another_device_is_refused(models):
-    ours = load_ours(models.flux())
-    ours.load_device = torch.device("cuda", 7)
-    with pytest.raises(RuntimeError, match="not on cuda:7"):
-        ours.partially_load(ours.load_device)
-
-
 def test_out_of_memory_at_the_smallest_budget_says_so(models, expected):
     def never_fits():
         raise torch.OutOfMemoryError
@@ -234,20 +215,6 @@ def test_a_real_out_of_memory_on_the_gpu(models, expected):
         del ballast
         torch.cuda.empty_cache()
     assert len(attempts) == 5
-
-
-def test_comfyui_gets_memory_back_from_the_lowest_priority_first(models, expected):
-    high = with_priority(load_ours(models.flux()), priority="high")
-    low = with_priority(load_ours(models.flux("fp16")), priority="low")
-    sample(high)
-    sample(low)
-    whole = high.loaded_size()
-    assert whole // 4 <= high.partially_unload(high.offload_device, whole // 4) < whole // 2
-    assert (high.loaded_size(), low.loaded_size() < whole) == (whole, True)
-    assert [each.name for each in reports()] == ["fp16.safetensors", "bf16.safetensors"]
-    comfy.model_management.unload_all_models()
-    assert high.loaded_size() == low.loaded_size() == 0
-    assert torch.equal(sample(high), expected)
 
 
 def test_comfyui_is_told_the_budget_and_not_the_files_size(models):
@@ -292,25 +259,4 @@ def test_a_dropped_model_is_freed_at_once(models):
     sample(ours)
     arbiter, model = ours.offloaded.engine.arbiter, weakref.ref(ours.model)
     del ours
-    assert (model(), arbiter.held_bytes(), reports()) == (None, 0, [])
-
-
-def test_a_merge_reads_our_model_without_its_lora_twice(models):
-    def merged(load):
-        other = with_lora(load(models.flux("fp16")), models.lora())
-        sample(other)
-        model = load(models.flux()).clone()
-        model.add_patches(other.get_key_patches("diffusion_model.single_blocks.0.linear"), 0.5, 0.5)
-        return sample(model)
-
-    ours, stock = merged(load_ours), merged(load_stock)
-    assert (ours - stock).norm() < (1e-5 if DEVICE.type == "cpu" else 0.02) * stock.norm()
-
-
-def test_hook_loras_and_stock_models_are_refused_with_advice(models):
-    ours = load_ours(models.flux())
-    hooks = comfy.hooks.create_hook_lora(models.lora(), 1.0, 0.0)
-    with pytest.raises(RuntimeError, match="Load LoRA"):
-        sample(ours, condition=lambda conditioning: comfy.hooks.set_hooks_for_conditioning(conditioning, hooks))
-    with pytest.raises(TypeError, match="Load With Offload"):
-        with_budget(load_stock(models.flux()), vram="1 GB")
+    assert (model(), arbiter.held_bytes(), offloaded_models()) == (None, 0, [])

@@ -8,26 +8,17 @@ import sys
 import psutil
 import pytest
 import torch
+from comfy_support import SERVED_FLUX as MODEL
 
 from spillway.offload_core.sizes import format_size
-from testbed.server import JobError, Server
+from testbed.server import JobError
 from testbed.workflows import EXAMPLE, headless_example, inputs_of, with_stock_loader
-
-MODEL = "flux (日本語).safetensors"
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, models):
-    base = tmp_path_factory.mktemp("server")
-    folder = base / "models" / "diffusion_models"
-    folder.mkdir(parents=True)
-    (base / "models" / "loras").mkdir()
-    shutil.copy(models.flux(), folder / MODEL)
-    (folder / "short.safetensors").write_bytes(models.flux().read_bytes()[:-1024])
-    shutil.copy(models.write("lora", models.lora().items()), base / "models" / "loras")
-    with Server(base, os.environ.get("SPILLWAY_TEST_FLAGS", "").split()) as running:
-        assert running.models() == []
-        yield running
+def server(running_server):
+    running_server.forget_models()
+    return running_server
 
 
 @pytest.fixture
@@ -38,15 +29,17 @@ def workflow(models):
 def test_the_public_names(server):
     inputs = {
         "SpillwayLoadWithOffload": ("Load With Offload", ["model_name", "weights"]),
+        "SpillwayLoadCheckpointWithOffload": ("Load Checkpoint With Offload", ["ckpt_name", "weights", "clip_weights"]),
+        "SpillwayLoadCLIPWithOffload": ("Load CLIP With Offload", ["clip_name", "type", "weights"]),
         "SpillwaySetVRAMBudget": ("Set VRAM Budget", ["model", "vram", "keep_free", "ram"]),
         "SpillwayPrioritizeModel": ("Prioritize Model", ["model", "priority", "after_use"]),
     }
     for node_id, (shown, names) in inputs.items():
         info = server.request(f"/object_info/{node_id}")[node_id]
         assert (info["display_name"], info["category"], info["input_order"]["required"]) == (shown, "spillway", names)
-        for name, (_, options) in info["input"]["required"].items():
+        for name, (_, options) in (info["input"]["required"] | info["input"].get("optional", {})).items():
             assert options["tooltip"]
-            assert name == "model" or options["default"]
+            assert name == "model" or "default" in options
 
 
 def test_the_example_names_real_nodes_and_all_their_inputs(server):
@@ -57,7 +50,7 @@ def test_the_example_names_real_nodes_and_all_their_inputs(server):
 
 def test_the_example_equals_stock_and_reports_its_memory(server, workflow):
     ours = server.run(workflow)
-    (status,) = server.models()
+    status = server.models()[0]
     assert status["name"] == MODEL
     assert 0 < status["resident_bytes"] < status["peak_vram_bytes"] <= status["budget_bytes"] < status["weight_bytes"]
     assert status["streamed_bytes_per_step"] > 0

@@ -18,12 +18,12 @@ _WORKING_BYTES = 256 * MIB
 
 def pack_model(model: OffloadedModel, packing: Packing, device: torch.device, scope: Scope) -> None:
     comfy.model_management.free_memory(_WORKING_BYTES, device)
-    model.engine.pack(packing, scope)
+    model.pack(packing, scope)
 
 
-def quantize_model(model: Any, encoding: Encoding, device: torch.device, name: str, scope: Scope) -> None:
+def quantize_model(network: Any, encoding: Encoding, device: torch.device, name: str, scope: Scope) -> None:
     comfy.model_management.free_memory(_WORKING_BYTES, device)
-    for op, weight in encoded_layers(model.diffusion_model, encoding, device, name, scope, _rows_of_quantized).items():
+    for op, weight in encoded_layers(network, encoding, device, name, scope, _rows_of_quantized).items():
         op._parameters["weight"] = weight  # type: ignore[assignment]
         if hasattr(op, "layout_type"):  # Or the op would quantize its input for the file's own kernel.
             op.__dict__.update(layout_type=None, quant_format=None)

@@ -1,6 +1,9 @@
-"""Runs the stock loader so that the model's weights stay in the file."""
+"""Runs the stock loaders so that a model's weights stay in its file.
 
-import zipfile
+Each function's further keywords are for the stock ones: ComfyUI passes them when it wants a model afresh.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,52 +11,181 @@ import comfy.sd
 import comfy.utils
 import torch
 
-from ...offload_core.checkpoint import Checkpoint, open_checkpoint
-from ...offload_core.encodings.table import encoding_named
+from ...offload_core.encodings.table import UNENCODED, encoding_named
 from ...offload_core.errors import CheckpointError
-from ...offload_core.ram.share import fits_in_ram
-from ...offload_core.spill import spilled
+from ...offload_core.shards import whole_of
 from .encoding import pack_model, quantize_model
-from .model import OffloadedModel
-from .no_copy import finish_loading, loading_without_copies
+from .files import blaming, read_model_file
+from .model import Kind, OffloadedModel
+from .no_copy import finish_loading, loading_without_copies, missing_share
 from .patcher import SpillwayPatcher
-from .sampling import add_sampling_wrappers, watched_by_comfyui
+from .progress import watched_by_comfyui
+from .sampling import add_sampling_wrappers
+from .text_encoder import OffloadedCLIP, prepare_text_encoder
+from .vae import OffloadedVAE, prepare_vae
 
-_SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
+Options = Mapping[str, Any]
+
+_HOST = torch.device("cpu")
+# Stock fills missing layers with zeros. Some files do lack a part, such as a vision tower, but never most.
+_MOST_MISSING = 0.5
 
 
-def load_with_offload(path: str, name: str | None = None, weights: str = "as stored", **_: Any) -> SpillwayPatcher:
-    """Further keywords are for the stock loaders: ComfyUI passes them when it wants the model afresh."""
-    name, (quantizing, packing) = name or Path(path).name, encoding_named(weights)
-    is_safetensors = path.lower().endswith(_SAFETENSORS_SUFFIXES)
-    checkpoint = open_checkpoint(path) if is_safetensors else _read_torch_file(path)
-    host = torch.device("cpu")
-    with loading_without_copies():
+def clip_types() -> list[str]:
+    """Stock's `sdxl` is another name for its default."""
+    first, *others = (each.name.lower() for each in comfy.sd.CLIPType)
+    return [first, "sdxl", *others]
+
+
+def clip_type_named(name: str) -> Any:
+    if name not in clip_types():
+        raise ValueError(f"type: {name!r} is not one of {', '.join(clip_types())}.")
+    return getattr(comfy.sd.CLIPType, name.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
+
+
+def load_with_offload(
+    path: str,
+    name: str | None = None,
+    weights: str = UNENCODED,
+    device: torch.device | None = None,
+    options: Options | None = None,
+    **_: Any,
+) -> SpillwayPatcher:
+    name, checkpoint = name or Path(path).name, read_model_file(path)
+    with blaming(path, "a diffusion model"), loading_without_copies():
         stock = comfy.sd.load_diffusion_model_state_dict(
-            checkpoint.tensors, model_options={"offload_device": host}, metadata=checkpoint.metadata
+            checkpoint.tensors, model_options=_placed(options, device), metadata=checkpoint.metadata
         )
     if stock is None:
         raise CheckpointError(f"{path} is not a diffusion model that this ComfyUI knows.")
-    finish_loading(stock.model)
-    if quantizing is not None:
-        quantize_model(stock.model, quantizing, stock.load_device, name, watched_by_comfyui())
-    stock.model.spillway = OffloadedModel(stock.model, stock.load_device, name, dynamic=stock.is_dynamic())
-    if packing is not None:
-        pack_model(stock.model.spillway, packing, stock.load_device, watched_by_comfyui())
-    patcher = SpillwayPatcher(stock.model, stock.load_device, host)
-    patcher.cached_patcher_init = (load_with_offload, (path, name, weights))
+    return _model(stock, name, weights, device, lambda **_: load_with_offload(path, name, weights, device, options))
+
+
+def load_clip_with_offload(
+    paths: Sequence[str],
+    name: str | None = None,
+    clip_type: Any = comfy.sd.CLIPType.STABLE_DIFFUSION,
+    weights: str = UNENCODED,
+    device: torch.device | None = None,
+    embeddings: Any = None,
+    options: Options | None = None,
+) -> OffloadedCLIP:
+    name, states = name or " + ".join(Path(path).name for path in paths), []
+    # Choosing each shard of one encoder is choosing it once.
+    wholes = [str(whole_of(Path(path))) for path in paths]
+    for path in dict.fromkeys(wholes):
+        checkpoint = read_model_file(path)
+        states.append(comfy.utils.convert_old_quants(checkpoint.tensors, "", metadata=checkpoint.metadata)[0])
+    with blaming(name, "a text encoder"), loading_without_copies():
+        stock = comfy.sd.load_text_encoder_state_dicts(states, embeddings, clip_type, _placed(options, device))
+
+    def again(**_: Any) -> Any:
+        return load_clip_with_offload(paths, name, clip_type, weights, device, embeddings, options).patcher
+
+    return _clip(stock, name, weights, device, again)
+
+
+def load_vae_with_offload(path: str, metadata: Any = None, device: torch.device | None = None) -> OffloadedVAE:
+    checkpoint = read_model_file(path)
+    return vae_from_tensors(checkpoint.tensors, Path(path).name, metadata or checkpoint.metadata, device)
+
+
+def vae_from_tensors(
+    tensors: Mapping[str, torch.Tensor], name: str, metadata: Any, device: torch.device | None
+) -> OffloadedVAE:
+    with blaming(name, "a VAE"), loading_without_copies():
+        stock = comfy.sd.VAE(sd=dict(tensors), metadata=metadata, device=device)
+        stock.throw_exception_if_invalid()
+    return _vae(stock, name, device, lambda **_: vae_from_tensors(tensors, name, metadata, device).patcher)
+
+
+def load_checkpoint_with_offload(
+    path: str,
+    name: str | None = None,
+    weights: str = UNENCODED,
+    clip_weights: str = UNENCODED,
+    device: torch.device | None = None,
+    embeddings: Any = None,
+    options: Options | None = None,
+    clip_options: Options | None = None,
+    parts: Collection[Kind] = tuple(Kind),
+) -> tuple[Any, Any, Any]:
+    """As in stock, a part that the file lacks is None, or a VAE that refuses to run."""
+    name, checkpoint = name or Path(path).name, read_model_file(path)
+    with blaming(path, "a checkpoint"), loading_without_copies():
+        loaded = comfy.sd.load_state_dict_guess_config(
+            checkpoint.tensors,
+            **{f"output_{kind.value}": kind in parts for kind in Kind},
+            embedding_directory=embeddings,
+            model_options=_placed(options, device),
+            te_model_options=_placed(clip_options, device),
+            metadata=checkpoint.metadata,
+        )
+    if loaded is None:
+        raise CheckpointError(f"{path} is not a checkpoint that this ComfyUI knows.")
+
+    def again(kind: Kind) -> tuple[Any, Any, Any]:
+        settings = name, weights, clip_weights, device, embeddings, options, clip_options
+        return load_checkpoint_with_offload(path, *settings, parts=[kind])
+
+    model, clip, vae = loaded[:3]
+    if model is not None:
+        model = _model(model, name, weights, device, lambda **_: again(Kind.MODEL)[0])
+    if clip is not None:
+        clip = _clip(clip, name, clip_weights, device, lambda **_: again(Kind.CLIP)[1].patcher)
+    if vae is not None and vae.first_stage_model is not None:
+        vae = _vae(vae, name, device, lambda **_: again(Kind.VAE)[2].patcher)
+    return model, clip, vae
+
+
+def _placed(options: Options | None, device: torch.device | None) -> dict[str, Any]:
+    # As text it equals no device, so a text encoder that runs on the CPU is not loaded as soon as it is built.
+    placed = {**(options or {}), "offload_device": _HOST, "initial_device": "cpu"}
+    return placed if device is None else {**placed, "load_device": device}
+
+
+def _model(
+    stock: Any, name: str, weights: str, device: torch.device | None, again: Callable[..., Any]
+) -> SpillwayPatcher:
+    patcher = _taken_over(stock, Kind.MODEL, name, weights, device, again)
     add_sampling_wrappers(patcher)
     return patcher
 
 
-def _read_torch_file(path: str) -> Checkpoint:
-    """One too large for RAM goes straight to a spill file. torch can map only its zip format."""
-    if fits_in_ram(Path(path).stat().st_size) or not zipfile.is_zipfile(path):
-        return Checkpoint(*comfy.utils.load_torch_file(path, return_metadata=True))
-    state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    # Where the stock loader looks for the weights.
-    inner = state.get("state_dict", next(iter(state.values())) if len(state) == 1 else None)
-    state = inner if isinstance(inner, dict) else state
-    tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-    copies = spilled(list(tensors.values()), watched_by_comfyui())
-    return Checkpoint(state | dict(zip(tensors, copies, strict=True)), None)
+def _clip(stock: Any, name: str, weights: str, device: torch.device | None, again: Callable[..., Any]) -> OffloadedCLIP:
+    prepare_text_encoder(stock.cond_stage_model)
+    return OffloadedCLIP(stock, _taken_over(stock.patcher, Kind.CLIP, name, weights, device, again, torch.float32))
+
+
+def _vae(stock: Any, name: str, device: torch.device | None, again: Callable[..., Any]) -> OffloadedVAE:
+    prepare_vae(stock.first_stage_model)
+    stock.patcher = _taken_over(stock.patcher, Kind.VAE, name, UNENCODED, device, again, stock.vae_dtype)
+    stock.device = stock.patcher.load_device
+    return OffloadedVAE(stock, stock.patcher)
+
+
+def _taken_over(
+    stock: Any,
+    kind: Kind,
+    name: str,
+    weights: str,
+    device: torch.device | None,
+    again: Callable[..., Any],
+    compute_dtype: torch.dtype | None = None,
+) -> SpillwayPatcher:
+    model, device, (quantizing, packing) = stock.model, device or stock.load_device, encoding_named(weights)
+    if (missing := missing_share(model)) > _MOST_MISSING:
+        raise CheckpointError(
+            f"{name} lacks {missing:.0%} of the weights of the model that ComfyUI takes it for. "
+            "Check that it is the right file and, for a text encoder, the right type."
+        )
+    finish_loading(model)
+    if quantizing is not None:
+        quantize_model(kind.network_of(model), quantizing, device, name, watched_by_comfyui())
+    model.spillway = OffloadedModel(model, kind, name, device, stock.is_dynamic(), compute_dtype)
+    if packing is not None:
+        pack_model(model.spillway, packing, device, watched_by_comfyui())
+    patcher = SpillwayPatcher(model, device, _HOST)
+    patcher.take_patches_of(stock)
+    patcher.cached_patcher_init = (again, ())
+    return patcher

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import comfy.model_management
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
@@ -28,12 +29,19 @@ def loading_without_copies() -> Iterator[None]:
 
     registration = register_module_parameter_registration_hook(on_parameter)
     try:
-        with torch.inference_mode(False), torch.no_grad(), _CopyOnWrite():
+        with torch.inference_mode(False), torch.no_grad(), _CopyOnWrite(), _staying_on_the_host():
             yield
     finally:
         registration.remove()
         for hook in hooks.values():
             hook.remove()
+
+
+def missing_share(model: torch.nn.Module) -> float:
+    """Of the linears' weights, those that the file did not have. Call before `finish_loading`."""
+    ops = [op for op in model.modules() if hasattr(op, "comfy_cast_weights") and hasattr(op, "in_features")]
+    sizes = [(op.in_features * op.out_features, _is_missing(op._parameters.get("weight"))) for op in ops]  # type: ignore[operator]
+    return float(sum(size for size, is_missing in sizes if is_missing) / max(1, sum(size for size, _ in sizes)))
 
 
 def finish_loading(model: torch.nn.Module) -> None:
@@ -51,6 +59,28 @@ def finish_loading(model: torch.nn.Module) -> None:
             for name, buffer in module.named_buffers(recurse=False):
                 dtype = getattr(module, f"{name}_comfy_model_dtype", buffer.dtype)
                 module._buffers[name] = buffer.to(dtype, copy=locate(buffer) is not None)
+
+
+@contextlib.contextmanager
+def _staying_on_the_host() -> Iterator[None]:
+    """With dynamic VRAM off, a checkpoint's model that fits is built on the GPU, and no option says otherwise."""
+    manager = comfy.model_management
+    state, smart_memory_is_off = manager.vram_state, manager.DISABLE_SMART_MEMORY
+    manager.DISABLE_SMART_MEMORY = True
+    if state is manager.VRAMState.HIGH_VRAM:
+        manager.vram_state = manager.VRAMState.NORMAL_VRAM
+    try:
+        yield
+    finally:
+        manager.vram_state, manager.DISABLE_SMART_MEMORY = state, smart_memory_is_off
+
+
+def _is_missing(weight: torch.Tensor | None) -> bool:
+    if weight is None or weight.is_meta:
+        return True
+    # With dynamic VRAM, stock has put in zeros already.
+    is_own = type(weight) is torch.nn.Parameter and weight.dtype == torch.float32 and locate(weight) is None
+    return is_own and not (weight[0].any() or weight.any())
 
 
 def _is_linear_op_being_built(module: torch.nn.Module) -> bool:

@@ -3,7 +3,6 @@
 Newer ComfyUI versions add arguments, so every override takes and forwards what it does not know.
 """
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -13,18 +12,15 @@ from comfy.patcher_extension import CallbacksMP
 from .model import OffloadedModel
 from .settings import Settings
 
+COMPILE_KEY = "torch.compile"
 _SETTINGS_KEY = "spillway"
-
-
-def with_settings(model: Any, node_name: str, **changes: Any) -> "SpillwayPatcher":
-    """Return a clone that carries the settings. ComfyUI skips cached nodes, so they cannot act by side effect."""
-    if not isinstance(model, SpillwayPatcher):
-        raise TypeError(
-            f"{node_name} needs a model from Load With Offload. Use that node in place of this model's loader."
-        )
-    clone: SpillwayPatcher = model.clone()
-    clone.set_attachments(_SETTINGS_KEY, dataclasses.replace(model.settings, **changes))
-    return clone
+# A patcher's attributes that describe its model or its loading. All the others are what nodes have done to it.
+_OF_THE_MODEL = {
+    *("model", "size", "parent", "load_device", "offload_device", "cached_patcher_init", "clone_base_uuid"),
+    *("backup", "backup_buffers", "object_patches_backup", "pinned", "is_injected"),
+    *("hook_backup", "cached_hook_patches", "current_hooks"),
+}
+_USE_STOCK = "or use a stock loader and no Spillway node for this model."
 
 
 class SpillwayPatcher(ModelPatcher):
@@ -37,19 +33,42 @@ class SpillwayPatcher(ModelPatcher):
     def settings(self) -> Settings:
         return self.get_attachment(_SETTINGS_KEY) or Settings()
 
-    def model_size(self, *args: Any, **kwargs: Any) -> int:
-        """ComfyUI clears this much room before a run. The file's size would flush every other model."""
-        return max(self.loaded_size(), self.offloaded.engine.footprint(self.settings.budget))
+    @settings.setter
+    def settings(self, settings: Settings) -> None:
+        self.set_attachments(_SETTINGS_KEY, settings)
+
+    def take_patches_of(self, stock: ModelPatcher) -> None:
+        """Take the LoRAs, patches and options of a stock patcher of the same file."""
+        own, copied = self.__dict__, vars(stock.clone())
+        own.update({name: copied[name] for name in own.keys() & copied.keys() - _OF_THE_MODEL})
 
     def loaded_size(self, *args: Any, **kwargs: Any) -> int:
-        return self.offloaded.engine.held_bytes
+        """What ComfyUI can get before this model is empty, which includes all that our models of lower rank hold.
+
+        Asked for more than this, ComfyUI empties the model outright, where it would otherwise let the arbiter choose.
+        """
+        engine = self.offloaded.engine
+        return engine.held_bytes + engine.held_below_bytes
+
+    def model_size(self, *args: Any, **kwargs: Any) -> int:
+        """ComfyUI clears room for the part that is not loaded. The file's size would flush every other model."""
+        return self.loaded_size() + max(0, self.offloaded.engine.wanted_bytes(self.settings.budget))
+
+    def current_loaded_device(self, *args: Any, **kwargs: Any) -> Any:
+        """Were it another, ComfyUI would clear room for the loaded part too."""
+        return self.load_device
+
+    def model_mmap_residency(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """Older versions look at every weight's storage here, which would copy it. None is in a map of theirs."""
+        return 0, self.model_size()
 
     def get_free_memory(self, device: torch.device, *args: Any, **kwargs: Any) -> Any:
         """This decides how conds are batched, and so the last bits: it must not depend on our budgets."""
         return super().get_free_memory(device, *args, **kwargs) + self.offloaded.engine.arbiter.held_bytes()
 
     def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
-        held = self.loaded_size()
+        self.offloaded.follow_device(self)
+        held = self.offloaded.engine.held_bytes
         with self.use_ejected(skip_and_inject_on_exit_only=True):
             self.unpatch_model(unpatch_weights=False)
             self.patch_model(load_weights=False)
@@ -58,7 +77,7 @@ class SpillwayPatcher(ModelPatcher):
             except BaseException:
                 self.detach()  # ComfyUI will not list this model, so it could never ask for the memory back.
                 raise
-        return self.loaded_size() - held
+        return self.offloaded.engine.held_bytes - held
 
     def load(
         self,
@@ -69,6 +88,8 @@ class SpillwayPatcher(ModelPatcher):
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        if any(hasattr(patch, "_orig_mod") for patch in self.object_patches.values()):
+            raise _compile_error()
         with self.use_ejected():
             self.offloaded.load(self, self.settings)
             self.model.device = self.load_device
@@ -90,10 +111,12 @@ class SpillwayPatcher(ModelPatcher):
             self.model.device = self.offload_device
 
     def patch_hook_weight_to_device(self, *args: Any, **kwargs: Any) -> None:
-        raise RuntimeError(
-            "Hook LoRAs do not work on a model from Load With Offload. "
-            "Apply the LoRA with Load LoRA, or load this model with Load Diffusion Model."
-        )
+        raise RuntimeError(f"Hook LoRAs do not work with Spillway. Apply the LoRA with Load LoRA, {_USE_STOCK}")
+
+    def add_wrapper_with_key(self, wrapper_type: str, key: str | None, *args: Any, **kwargs: Any) -> None:
+        if key == COMPILE_KEY:
+            raise _compile_error()
+        super().add_wrapper_with_key(wrapper_type, key, *args, **kwargs)
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> Any:
         with self.offloaded.engine.showing_stored():
@@ -105,6 +128,11 @@ class SpillwayPatcher(ModelPatcher):
         state = (self.model if model is None else model).state_dict()
         return {key: tensor.to("cpu", copy=True) for key, tensor in state.items()}
 
+    def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
+        """As newer versions do it. Older ones would read the weights past `model_state_dict_for_saving`."""
+        network = self.model_state_dict_for_saving(self.model.diffusion_model)
+        return self.model.state_dict_for_saving(network, *args, **kwargs)
+
     def patch_weight_to_device(
         self, key: str, device_to: Any = None, inplace_update: bool = False, return_weight: bool = False, **kwargs: Any
     ) -> Any:
@@ -113,3 +141,10 @@ class SpillwayPatcher(ModelPatcher):
             return None
         with self.offloaded.engine.showing_stored():
             return super().patch_weight_to_device(key, device_to, return_weight=True, **kwargs)
+
+
+def _compile_error() -> RuntimeError:
+    return RuntimeError(
+        "torch.compile does not work with Spillway, whose weights move while the model runs. "
+        f"Remove the compile node, {_USE_STOCK}"
+    )

@@ -29,8 +29,8 @@ class _Owner(NamedTuple):
 
 
 class RecipeBook:
-    def __init__(self, model: Any, device: torch.device, dynamic: bool) -> None:
-        self.compute_dtype: torch.dtype = model.get_dtype_inference()
+    def __init__(self, model: Any, device: torch.device, dynamic: bool, compute_dtype: torch.dtype) -> None:
+        self.compute_dtype = compute_dtype
         self._device = device
         self._dynamic = dynamic
         self._owners: dict[str, _Owner] = {}
@@ -66,7 +66,8 @@ class RecipeBook:
                 arithmetic = self._arithmetic(key, tensor, dtype or tensor.dtype, patches[key], on_the_fly)
                 is_plain = tensor.dim() == 2 and low_rank_branch(patches[key], tensor.shape) is not None
                 patch = _patch(key, tensor, PatchList(key, patches[key], arithmetic, is_plain), resized.get(key))
-            recipes[key] = Recipe(dtype, patch, self._scratch_bytes(tensor, dtype, arithmetic, key in wrappers))
+            wrapped = key in wrappers
+            recipes[key] = Recipe(dtype, patch, self._scratch_bytes(tensor, dtype, arithmetic, wrapped), wrapped)
         return recipes
 
     def _for_encoded(

@@ -3,7 +3,7 @@
 import json
 import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +51,8 @@ def flux_config(hidden: int = 3072, double: int = 19, single: int = 38, text_wid
     }
 
 
-def shapes_of(model_class: Any, **config: Any) -> Shapes:
-    model = model_class(**config, device="meta", operations=torch.nn)
+def shapes_of(model_class: Any, operations: Any = torch.nn, **config: Any) -> Shapes:
+    model = model_class(**config, device="meta", operations=operations)
     return {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
@@ -71,10 +71,11 @@ def random_tensor(name: str, shape: Iterable[int], scale: float = 1.0) -> torch.
     return torch.randn(tuple(shape), generator=generator, device=device).mul_(scale)
 
 
-def random_weights(shapes: Shapes, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+def random_weights(shapes: Shapes, dtype: torch.dtype, seed: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
     """Scaled so that activations stay finite through a deep model."""
     for name, shape in shapes.items():
-        values = random_tensor(name, shape, 0.5 / math.sqrt(math.prod(shape[1:])) if len(shape) > 1 else 0.02)
+        scale = 0.5 / math.sqrt(math.prod(shape[1:])) if len(shape) > 1 else 0.02
+        values = random_tensor(f"{name} {seed}" if seed else name, shape, scale)
         is_norm_gain = len(shape) == 1 and not name.endswith("bias")
         yield name, (values + 1 if is_norm_gain else values).to(dtype)
 
@@ -83,11 +84,13 @@ def is_block_linear(name: str, shape: torch.Size) -> bool:
     return "blocks." in name and name.endswith(".weight") and len(shape) == 2
 
 
-def quantized(tensors: Tensors, quant_format: str) -> Iterator[tuple[str, torch.Tensor]]:
+def quantized(
+    tensors: Tensors, quant_format: str, chosen: Callable[[str, torch.Size], bool] = is_block_linear
+) -> Iterator[tuple[str, torch.Tensor]]:
     """Store the blocks' linears in one of ComfyUI's `comfy_quant` formats. int8 is stored as convrot."""
     marker = json.dumps({"format": quant_format, **_MARKER_OPTIONS.get(quant_format, {})})
     for name, tensor in tensors:
-        if is_block_linear(name, tensor.shape):
+        if chosen(name, tensor.shape):
             layout = QUANT_ALGOS[quant_format]["comfy_tensor_layout"]
             packed = QuantizedTensor.from_float(tensor, layout, **_QUANTIZE_OPTIONS.get(quant_format, {}))
             for key, part in packed.state_dict(name).items():
@@ -128,3 +131,14 @@ def write(path: Path, tensors: Tensors) -> Path:
         file.seek(0)
         file.write(_HEADER_BYTES.to_bytes(8, "little") + text.ljust(_HEADER_BYTES))
     return partial.replace(path)
+
+
+def write_shards(folder: Path, stem: str, tensors: dict[str, torch.Tensor], count: int) -> Path:
+    """Returns the index."""
+    names = [f"{stem}-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+    homes = {key: names[position % count] for position, key in enumerate(tensors)}
+    for name in names:
+        write(folder / name, ((key, tensor) for key, tensor in tensors.items() if homes[key] == name))
+    index = folder / f"{stem}.safetensors.index.json"
+    index.write_text(json.dumps({"metadata": {}, "weight_map": homes}), encoding="utf-8")
+    return index

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy
+import PIL.Image
 import safetensors.torch
 import torch
 
@@ -80,14 +82,21 @@ class Server:
         except urllib.error.HTTPError as error:
             raise JobError(error.read().decode()) from None
 
-    def result(self, job: str) -> torch.Tensor:
-        """Wait for the job, and return the latent that its Save Latent node wrote."""
+    def finished(self, job: str) -> dict[str, Any]:
+        """Wait for the job, and return its nodes' outputs."""
         record = self.wait_for(lambda: self.request(f"/history/{job}").get(job), _LONGEST_JOB_SECONDS)
         if record["status"]["status_str"] != "success":
             kind, details = record["status"]["messages"][-1]
             raise JobError(details.get("exception_message", kind))
-        (saved,) = next(iter(record["outputs"].values()))["latents"]
+        return dict(record["outputs"])
+
+    def result(self, job: str) -> torch.Tensor:
+        """Wait for the job, and return the latent or the picture that it saved."""
+        ((kind, (saved,)),) = next(iter(self.finished(job).values())).items()
         path = self.base_directory / "output" / saved["subfolder"] / saved["filename"]
+        if kind == "images":
+            with PIL.Image.open(path) as picture:
+                return torch.from_numpy(numpy.array(picture))
         return safetensors.torch.load(path.read_bytes())["latent_tensor"]
 
     def run(self, workflow: Workflow) -> torch.Tensor:
@@ -97,7 +106,7 @@ class Server:
         self.request("/free", {"unload_models": True, "free_memory": True})
         # ComfyUI sleeps through a /free that comes while it tidies up after a job, until the next job ends.
         # Asking again instead could leave a request behind, to free the next job's model.
-        self.run(_EMPTY_JOB)
+        self.finished(self.queue(_EMPTY_JOB))
         self.wait_for(lambda: not self.models())
 
     def wait_for(self, probe: Callable[[], Answer | None], seconds: float = _LONGEST_WAIT_SECONDS) -> Answer:

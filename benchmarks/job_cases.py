@@ -1,0 +1,120 @@
+"""The cases of the benchmark of whole jobs. Each contender gets a fresh server, and each case returns its table."""
+
+import contextlib
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+from cases import DEFAULT, SPILLWAY
+from probes import private_ram
+from tables import table
+
+from spillway.offload_core.cache_folder import CACHE_VARIABLE
+from spillway.offload_core.sizes import GIB, MIB
+from testbed.jobs import experts_job, flux_job, with_our_loaders, with_settings
+from testbed.mixed_jobs import MixedJobs
+from testbed.server import Server, Workflow
+
+_WARM_UP_JOBS, _TIMED_JOBS, _EXPERT_JOBS = 2, 5, 3
+_MODEL_FOLDERS = ("diffusion_models", "text_encoders", "vae", "checkpoints", "loras")
+_Change = Callable[[Workflow], Workflow]
+
+
+class _Outcome(NamedTuple):
+    seconds: float
+    private_ram_bytes: int
+    results: list[torch.Tensor]
+
+
+def prompts(folder: Path, small: bool) -> str:
+    def with_budgets(workflow: Workflow) -> Workflow:
+        workflow = with_settings(with_our_loaders(workflow), ["model", 0], vram="5 GB", priority="high")
+        return with_settings(with_settings(workflow, ["clip", 0], vram="1 GB"), ["vae", 0], priority="high")
+
+    encoders = ["clip-l.safetensors", *([] if small else ["t5xxl.safetensors"])]
+    jobs = [
+        flux_job("flux.safetensors", encoders, "vae.safetensors", f"A dam, study {number}", 64 if small else 1536, 4)
+        for number in range(_WARM_UP_JOBS + _TIMED_JOBS)
+    ]
+    contenders: dict[str, _Change] = {
+        DEFAULT: lambda workflow: workflow,
+        "Spillway's loaders alone": with_our_loaders,
+        "Spillway, with budgets": with_budgets,
+    }
+    return _compared("A new prompt each time", folder, contenders, jobs, _WARM_UP_JOBS)
+
+
+def experts(folder: Path, small: bool) -> str:
+    size = {"width": 64, "height": 64, "length": 5} if small else {"width": 832, "height": 480, "length": 81}
+    jobs = [experts_job(("expert1.safetensors", "expert2.safetensors"), seed, size) for seed in range(_EXPERT_JOBS)]
+    contenders: dict[str, _Change] = {DEFAULT: lambda workflow: workflow, SPILLWAY: with_our_loaders}
+    return _compared("Two experts, loading included", folder, contenders, jobs, warm_up=0)
+
+
+def mixed(folder: Path, count: int) -> str:
+    rows = []
+    # With its default cache ComfyUI keeps every job's outputs, which would hide or pass for a leak.
+    with _server(folder, "--cache-lru", "60") as server:
+        jobs = MixedJobs(server, "tiny-flux.safetensors", "tiny-lora.safetensors", "all-in-one.safetensors")
+        for done in range(1, count + 1):
+            jobs.run_one()
+            if done % max(1, count // 4) == 0:
+                server.forget_models()
+                outcomes = (str(jobs.outcomes[each]) for each in ("right", "wrong", "cancelled"))
+                rows.append([str(done), *outcomes, *_usage(server)])
+    header = ["Mixed jobs", "Right", "Wrong", "Cancelled", "Private RAM", "VRAM in use", "Handles", "Threads"]
+    return table(header, rows)
+
+
+def _compared(title: str, folder: Path, contenders: dict[str, _Change], jobs: Sequence[Workflow], warm_up: int) -> str:
+    outcomes = {name: _timed(folder, [change(job) for job in jobs], warm_up) for name, change in contenders.items()}
+    default = outcomes[DEFAULT]
+    if any(not result.isfinite().all() or result.min() == result.max() for result in default.results):
+        raise ArithmeticError("A result is blank or not finite, and would compare equal to any other.")
+    rows = [
+        [
+            name,
+            f"{60 * len(each.results) / each.seconds:.1f}",
+            f"{default.seconds / each.seconds:.2f} x",
+            f"{each.private_ram_bytes / GIB:.1f} GiB",
+            "yes" if all(map(torch.equal, each.results, default.results)) else "NO",
+        ]
+        for name, each in outcomes.items()
+    ]
+    return table([title, "Jobs a minute", "Over the default", "Private RAM", "Equal to the default"], rows)
+
+
+def _timed(folder: Path, jobs: Sequence[Workflow], warm_up: int) -> _Outcome:
+    with _server(folder) as server:
+        for job in jobs[:warm_up]:
+            server.run(job)
+        started, peak = time.perf_counter(), 0
+        queued = [server.queue(job) for job in jobs[warm_up:]]
+        for each in queued:
+            server.finished(each)
+            peak = max(peak, private_ram(server.process.pid))
+        return _Outcome(time.perf_counter() - started, peak, [server.result(each) for each in queued])
+
+
+@contextlib.contextmanager
+def _server(folder: Path, *flags: str) -> Iterator[Server]:
+    os.environ[CACHE_VARIABLE] = str(folder / "cache")
+    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
+        paths = Path(scratch) / "model_paths.yaml"
+        paths.write_text(json.dumps({"benchmark": dict.fromkeys(_MODEL_FOLDERS, str(folder))}), encoding="utf-8")
+        with Server(Path(scratch), ["--extra-model-paths-config", str(paths), *flags]) as server:
+            yield server
+
+
+def _usage(server: Server) -> list[str]:
+    time.sleep(3)  # Idle workers and the watcher of RAM end by themselves.
+    process, (device, *_) = psutil.Process(server.process.pid), server.request("/system_stats")["devices"]
+    handles = len(process.open_files()) if os.name == "nt" else process.num_fds()
+    vram = "" if device["type"] == "cpu" else f"{(device['vram_total'] - device['vram_free']) / MIB:,.0f} MiB"
+    return [f"{private_ram(process.pid) / MIB:,.0f} MiB", vram, str(handles), str(process.num_threads())]

@@ -1,0 +1,34 @@
+"""Runs in a process of its own: writes the models for the benchmark of whole jobs."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from model_files import provide
+
+from testbed import checkpoints, companions
+from testbed.checkpoints import random_weights
+
+# Half of Wan 14B's, so that each expert is still larger than the VRAM that is free.
+_EXPERT_BLOCKS = 20
+
+
+def write_models(folder: Path, case: str, small: bool) -> None:
+    tiny_flux = checkpoints.flux_shapes(hidden=512, double=1, single=2, text_width=768)
+    wan = checkpoints.wan_shapes(256, 512, 2) if small else checkpoints.wan_shapes(blocks=_EXPERT_BLOCKS)
+    contents = {
+        "prompts": {
+            "flux": random_weights(tiny_flux if small else checkpoints.flux_shapes(), torch.bfloat16),
+            "clip-l": random_weights(companions.clip_l_shapes(), torch.float16),
+            "vae": random_weights(companions.vae_shapes(16), torch.float32),
+            **({} if small else {"t5xxl": random_weights(companions.t5_shapes(), torch.float16)}),
+        },
+        "experts": {f"expert{seed}": random_weights(wan, torch.float16, seed) for seed in (1, 2)},
+        "mixed": {
+            "tiny-flux": random_weights(tiny_flux, torch.bfloat16),
+            "tiny-lora": checkpoints.random_lora(tiny_flux, rank=4),
+            "all-in-one": random_weights(companions.checkpoint_shapes(), torch.float16),
+        },
+    }[case]
+    with ThreadPoolExecutor() as writers:
+        list(writers.map(provide, (folder / f"{name}.safetensors" for name in contents), contents.values()))

@@ -1,0 +1,37 @@
+"""Gives a MODEL, CLIP or VAE the settings of a budget or priority node."""
+
+import dataclasses
+from typing import Any
+
+import comfy.model_patcher
+import comfy.sd
+
+from .adoption import ForeignModelError, adopted
+from .model import Kind
+from .patcher import SpillwayPatcher
+from .text_encoder import OffloadedCLIP
+from .vae import OffloadedVAE
+
+_KINDS = {comfy.model_patcher.ModelPatcher: Kind.MODEL, comfy.sd.CLIP: Kind.CLIP, comfy.sd.VAE: Kind.VAE}
+
+
+def with_settings(owner: Any, node_name: str, **changes: Any) -> Any:
+    """Return a clone that carries the settings. ComfyUI skips cached nodes, so they cannot act by side effect."""
+    kind = next((kind for stock_class, kind in _KINDS.items() if isinstance(owner, stock_class)), None)
+    if kind is None:
+        given = "nothing: the file that was loaded lacks that part" if owner is None else type(owner).__name__
+        raise TypeError(f"{node_name} takes one of ComfyUI's MODEL, CLIP or VAE objects, and was given {given}.")
+    if kind is Kind.VAE:
+        owner.throw_exception_if_invalid()
+    patcher = owner if kind is Kind.MODEL else owner.patcher
+    try:
+        clone = patcher.clone() if isinstance(patcher, SpillwayPatcher) else adopted(owner, kind)
+    except ForeignModelError as reason:
+        raise TypeError(
+            f"{node_name} cannot hold its settings for this {kind.name}: {reason}. "
+            "Otherwise load it with a stock or Spillway loader, or remove this node."
+        ) from reason
+    clone.settings = dataclasses.replace(clone.settings, **changes)
+    if kind is Kind.MODEL:
+        return clone
+    return OffloadedCLIP(owner, clone) if kind is Kind.CLIP else OffloadedVAE(owner, clone)

@@ -1,0 +1,81 @@
+"""What a sampler, a text encoder and a VAE have in common: a run under a clone's settings, made of steps."""
+
+import contextlib
+import functools
+import inspect
+import logging
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+import comfy.model_management
+import torch
+
+from ...offload_core.sizes import format_size
+from .model import OffloadedModel
+from .neighbours import SetAside
+from .patcher import SpillwayPatcher
+from .progress import watched_by_comfyui
+from .settings import AfterUse
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+@contextlib.contextmanager
+def running(patcher: SpillwayPatcher, workload: Hashable, activation_bytes: int) -> Iterator[None]:
+    """`workload` is what the activations mostly depend on. Their estimate stands until a step has measured them."""
+    offloaded = patcher.offloaded
+    if offloaded.neighbours is not None:
+        yield
+        return
+    offloaded.follow_device(patcher)
+    offloaded.neighbours = neighbours = SetAside(patcher)
+    try:
+        with offloaded.handle.run(watched_by_comfyui(), workload, activation_bytes):
+            yield
+    finally:
+        offloaded.neighbours = None
+        neighbours.put_back()
+        if patcher.settings.after_use is not AfterUse.KEEP or offloaded.unload_was_put_off:
+            offloaded.handle.free_vram()
+            comfy.model_management.soft_empty_cache()
+        if patcher.settings.after_use is AfterUse.FREE_VRAM_AND_RAM:
+            offloaded.handle.free_ram()
+
+
+def retrying(offloaded: OffloadedModel, attempt: Callable[[], Result]) -> Result:
+    """Make room and try again for as long as memory runs out. The attempt must leave its inputs as they were."""
+    while True:
+        try:
+            return attempt()
+        except Exception as error:
+            if offloaded.engine.is_in_step or not comfy.model_management.is_oom(error):
+                raise
+            if not offloaded.engine.give_way():
+                report = offloaded.handle.report()
+                minimum = format_size(report.minimum_bytes, round_up=True)
+                raise torch.OutOfMemoryError(
+                    f"{report.name} is down to its smallest budget, {minimum}, and the step still does not fit. "
+                    "Use a smaller image or batch, or close other programs."
+                ) from error
+        # Only here, outside the handler, has the traceback let go of the failed step's activations.
+        comfy.model_management.soft_empty_cache()
+        logger.info("Spillway: out of memory, so the step runs again with fewer weights resident.")
+
+
+class StepMethod:
+    """Makes one step of a method that ComfyUI calls in place of `forward`. It holds the model weakly."""
+
+    def __init__(self, model: torch.nn.Module, name: str, traced: bool = True) -> None:
+        self._model = weakref.ref(model)
+        self._method = getattr(type(model), name)
+        self._traced = traced
+        self.__signature__ = inspect.signature(getattr(model, name))
+        model.__dict__[name] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self._model()
+        offloaded, call = model.spillway, functools.partial(self._method, model, *args, **kwargs)
+        return retrying(offloaded, lambda: offloaded.engine.call_as_step(call, self._traced))

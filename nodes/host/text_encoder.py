@@ -1,0 +1,78 @@
+"""A text encoder under the engine."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import comfy.sd
+import torch
+from comfy.quant_ops import QuantizedTensor
+
+from ...offload_core.sizes import MIB
+from ...offload_core.tables import look_up_on_host, plain_rows
+from .patcher import SpillwayPatcher
+from .runs import StepMethod, running
+
+# Tables of positions are shorter, and are read whole.
+_FEWEST_TOKENS = 16384
+_USUAL_ACTIVATION_BYTES = 512 * MIB
+
+
+def prepare_text_encoder(model: torch.nn.Module) -> None:
+    for op in model.modules():
+        if isinstance(op, torch.nn.Embedding) and op.num_embeddings >= _FEWEST_TOKENS and op.max_norm is None:
+            look_up_on_host(op, _rows)
+    StepMethod(model, "encode_token_weights")
+    if hasattr(model, "generate"):
+        StepMethod(model, "generate", traced=False)
+
+
+class OffloadedCLIP(comfy.sd.CLIP):
+    def __init__(self, like: Any, patcher: SpillwayPatcher) -> None:
+        self.__dict__.update(vars(like), patcher=patcher, cond_stage_model=patcher.model)
+        self.tokenizer_options = dict(like.tokenizer_options)
+
+    def clone(self, *args: Any, **kwargs: Any) -> "OffloadedCLIP":
+        plain = super().clone(*args, **kwargs)
+        return OffloadedCLIP(plain, plain.patcher)
+
+    def encode_from_tokens(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._running(tokens):
+            return super().encode_from_tokens(tokens, *args, **kwargs)
+
+    def encode_from_tokens_scheduled(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._running(tokens):
+            return super().encode_from_tokens_scheduled(tokens, *args, **kwargs)
+
+    def generate(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._running(tokens):
+            return super().generate(tokens, *args, **kwargs)
+
+    def get_sd(self) -> dict[str, torch.Tensor]:
+        return {**self.patcher.model_state_dict_for_saving(), **self.tokenizer.state_dict()}
+
+    def _running(self, tokens: Any) -> contextlib.AbstractContextManager[None]:
+        groups = list(tokens.values()) if isinstance(tokens, dict) else [tokens]
+        lengths = tuple(len(row) for rows in groups if isinstance(rows, list) for row in rows if isinstance(row, list))
+        # A picture is one token here, and thousands in the model.
+        pictures = tuple(each["data"].shape for each in _embedded(groups) if torch.is_tensor(each.get("data")))
+        estimate = getattr(self.cond_stage_model, "memory_estimation_function", None)
+        guess = 0 if estimate is None else int(estimate(tokens, device=self.patcher.load_device))
+        return running(self.patcher, (lengths, pictures), max(guess, _USUAL_ACTIVATION_BYTES))
+
+
+def _embedded(tokens: Any) -> list[dict[str, Any]]:
+    if isinstance(tokens, dict):
+        return [tokens]
+    return [found for each in tokens for found in _embedded(each)] if isinstance(tokens, list | tuple) else []
+
+
+def _rows(table: Any, indices: torch.Tensor) -> torch.Tensor:
+    if not isinstance(table, QuantizedTensor):
+        return plain_rows(table, indices)
+    # ComfyUI quantizes a table only with one scale, or one for each row.
+    scale = table.params.scale
+    scale = scale.clone() if scale.numel() == 1 else scale[indices]
+    params = dataclasses.replace(table.params, scale=scale, orig_shape=(len(indices), table.shape[1]))
+    rows: torch.Tensor = QuantizedTensor(plain_rows(table._qdata, indices), table._layout_cls, params)
+    return rows

@@ -1,0 +1,57 @@
+"""The shapes of text encoders, VAEs and an all-in-one checkpoint. ComfyUI must be started first."""
+
+import json
+from typing import Any
+
+import comfy.clip_model
+import comfy.ldm.models.autoencoder
+import comfy.ldm.modules.diffusionmodules.openaimodel
+import comfy.ops
+import comfy.text_encoders.t5
+import torch
+
+from .checkpoints import Shapes, shapes_of
+from .paths import comfyui_path
+
+
+def clip_l_shapes(**changes: Any) -> Shapes:
+    return _text_encoder(comfy.clip_model.CLIPTextModel, "sd1_clip_config.json", changes)
+
+
+def t5_shapes(size: str = "xxl") -> Shapes:
+    return _text_encoder(comfy.text_encoders.t5.T5, f"text_encoders/t5_config_{size}.json", {})
+
+
+def vae_shapes(channels: int) -> Shapes:
+    """Stable Diffusion's with 4 channels, and Flux's with 16."""
+    config = {"double_z": True, "z_channels": channels, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128}
+    config |= {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "dropout": 0.0}  # type: ignore[dict-item]
+    with torch.device("meta"):
+        state = comfy.ldm.models.autoencoder.AutoencoderKL(ddconfig=config, embed_dim=channels).state_dict()
+    return {name: tensor.shape for name, tensor in state.items() if channels == 4 or "quant_conv" not in name}
+
+
+def checkpoint_shapes() -> Shapes:
+    """Stable Diffusion 1.5, with a UNet of one level."""
+    unet = shapes_of(
+        comfy.ldm.modules.diffusionmodules.openaimodel.UNetModel,
+        **{"image_size": 32, "in_channels": 4, "out_channels": 4, "model_channels": 320, "context_dim": 768},
+        **{"num_res_blocks": [1], "channel_mult": [1], "num_heads": 8, "use_spatial_transformer": True},
+        **{"transformer_depth": [1], "transformer_depth_output": [1, 1], "transformer_depth_middle": 1},
+        operations=EagerOps,
+    )
+    parts = {"model.diffusion_model": unet, "cond_stage_model.transformer": clip_l_shapes()}
+    parts["first_stage_model"] = vae_shapes(4)
+    return {f"{prefix}.{name}": shape for prefix, shapes in parts.items() for name, shape in shapes.items()}
+
+
+class EagerOps(comfy.ops.disable_weight_init):
+    """With dynamic VRAM, ComfyUI's own linears have no weight until they are loaded."""
+
+    Linear = torch.nn.Linear
+
+
+def _text_encoder(model_class: Any, config_file: str, changes: dict[str, Any]) -> Shapes:
+    config = json.loads((comfyui_path() / "comfy" / config_file).read_bytes()) | changes
+    model = model_class(config, torch.float16, "meta", EagerOps)
+    return {name: tensor.shape for name, tensor in model.state_dict().items()}

@@ -1,0 +1,79 @@
+"""Stock nodes that read or change a whole model: each works, or says what to do."""
+
+import comfy.hooks
+import comfy.sd
+import pytest
+import torch
+from comfy_extras.nodes_hooks import SetClipHooks
+from comfy_extras.nodes_model_merging import CLIPMergeSimple, ModelMergeSimple, ModelSubtract
+from comfy_extras.nodes_torch_compile import TorchCompileModel
+from comfy_support import (
+    CLIP_LAYER,
+    at_residency,
+    encode,
+    load_our_clip,
+    load_ours,
+    load_stock,
+    load_stock_clip,
+    sample,
+    tensors,
+    with_lora,
+)
+
+
+def test_merges_of_our_models_and_stock_ones(models):
+    def merged(load_first, load_second, budget=lambda model: model):
+        other = with_lora(load_second(models.flux("fp8")), models.lora(), strength=4.0)
+        sample(other, steps=1)  # Its LoRA, now applied, must not be counted twice.
+        with torch.inference_mode():
+            return sample(budget(ModelMergeSimple().merge(load_first(models.flux()), other, 0.5)[0]), steps=1)
+
+    stock, unmerged = merged(load_stock, load_stock), sample(load_stock(models.flux()), steps=1)
+    ours = merged(load_ours, load_ours)
+    assert torch.equal(merged(load_ours, load_ours, lambda model: at_residency(model, 0)), ours)
+    for result in (ours, merged(load_stock, load_ours), merged(load_ours, load_stock)):
+        assert (result - stock).norm() < 0.2 * (unmerged - stock).norm()
+
+
+@pytest.mark.parametrize("weights", ["lossless", "int4"])
+@pytest.mark.usefixtures("shared_cache")
+def test_an_encoded_model_merged_with_itself_and_subtracted(models, weights):
+    first, second = load_ours(models.flux(), weights), load_ours(models.flux(), weights)
+    alone = sample(first, steps=1)
+    with torch.inference_mode():
+        merged = ModelMergeSimple().merge(first, second, 0.5)[0]
+        nothing = ModelSubtract().merge(first, second, 1.0)[0]
+    assert (sample(merged, steps=1) - alone).norm() <= 0.02 * alone.norm()
+    saved = nothing.model_state_dict_for_saving(nothing.model.diffusion_model)
+    assert max(tensor.abs().max() for tensor in saved.values()) < 0.001  # Each side rounds its decoded weight.
+
+
+def test_a_merge_of_text_encoders(models):
+    def merged(load):
+        with torch.inference_mode():
+            return encode(CLIPMergeSimple().merge(load(models.clip()), load(models.clip("fp8")), 0.5)[0])
+
+    stock = merged(load_stock_clip)
+    assert (merged(load_our_clip) - stock).norm() < 0.2 * (encode(load_stock_clip(models.clip())) - stock).norm()
+
+
+def test_hook_loras_are_refused_with_advice_and_spoil_nothing(models):
+    ours, clip = load_ours(models.flux()), load_our_clip(models.clip())
+    before = sample(ours, steps=1), encode(clip)
+    lora = models.lora() | tensors(f"text_encoders.clip_l.transformer.{CLIP_LAYER}", {"diff": (1024, 256)})
+    hooks = comfy.hooks.create_hook_lora(lora, 1.0, 1.0)
+    with pytest.raises(RuntimeError, match="Apply the LoRA with Load LoRA"):
+        sample(ours, condition=lambda conditioning: comfy.hooks.set_hooks_for_conditioning(conditioning, hooks))
+    for scheduled in (False, True):
+        with pytest.raises(RuntimeError, match="Apply the LoRA with Load LoRA"):
+            encode(SetClipHooks().apply_hooks(clip, scheduled, False, hooks)[0])
+    assert all(map(torch.equal, before, (sample(ours, steps=1), encode(clip))))
+
+
+def test_compiling_is_refused_with_advice(models):
+    ours = load_ours(models.flux())
+    with pytest.raises(RuntimeError, match="Remove the compile node"):
+        TorchCompileModel.execute(ours, "inductor")
+    ours.add_object_patch("diffusion_model.final_layer", torch.compile(ours.model.diffusion_model.final_layer))
+    with pytest.raises(RuntimeError, match="Remove the compile node"):
+        sample(ours)

@@ -60,23 +60,23 @@ class Hosted:
         """A call that reads a table whole, as a tied output layer does, starts again with the tables on the device.
 
         Such a call generates text. Its many passes would teach the planner nothing, so they are not traced.
+        The tables stay until the next `load`.
         """
         engine = self._engine
         with self.arbiter.lock:
             if engine.step_thread is not None:
                 return call()
-            engine.before_reading_table = _start_again
-            try:
-                with contextlib.suppress(_TableIsReadWhole), engine.step() if traced else engine.part_of_step():
-                    return call()
+            if not engine.parameters.holds_tables:
+                engine.before_reading_table = _start_again
+                try:
+                    with contextlib.suppress(_TableIsReadWhole), engine.step() if traced else engine.part_of_step():
+                        return call()
+                finally:
+                    engine.before_reading_table = None
                 engine.hold_tables(True)
-                engine.allowance.check(engine.name, engine.placement.least_bytes)
-                with engine.part_of_step():
-                    return call()
-            finally:
-                engine.before_reading_table = None
-                if engine.parameters.holds_tables:
-                    engine.hold_tables(False)
+            engine.allowance.check(engine.name, engine.placement.least_bytes)
+            with engine.part_of_step():
+                return call()
 
     def serves(self, module: torch.nn.Module, name: str) -> bool:
         return (id(module._parameters), name) in self._engine.parameters.weight_at
@@ -109,6 +109,8 @@ class Hosted:
         """
         with self._handle._between_steps() as engine:
             engine.workspace.survey()
+            if engine.parameters.holds_tables:
+                engine.hold_tables(False)
             engine.allowance.auto_keep_free = DEFAULT_KEEP_FREE if auto_keep_free is None else auto_keep_free
             engine.set_priority(priority)
             engine.set_budget(budget)

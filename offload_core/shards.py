@@ -34,7 +34,8 @@ def open_shards(index: Path) -> Checkpoint:
     """Map every shard. Each tensor comes from the shard that the index names."""
     homes = _read_index(index)
     names = list(dict.fromkeys(homes.values()))
-    if missing := [name for name in names if not (index.parent / name).is_file()]:
+    present = {path.name for path in index.parent.iterdir() if path.is_file()}
+    if missing := [name for name in names if name not in present]:
         raise CheckpointError(f"{index} lists {len(names)} shards, and its folder lacks {', '.join(missing)}.")
     shards = {name: open_checkpoint(index.parent / name) for name in names}
     for key, name in homes.items():

@@ -141,7 +141,7 @@ def at_residency(model, share):
     return with_budget(model, vram=now.minimum_bytes + int(share * now.weight_bytes))
 
 
-def sample(model, steps=3, side=8, cfg=1.0, condition=lambda conditioning: conditioning, sampler="euler"):
+def sample(model, steps=2, side=8, cfg=1.0, condition=lambda conditioning: conditioning, sampler="euler"):
     positive, negative = (condition(random_conditioning(model, seed, tokens=8)) for seed in (1, 2))
     latent = {"samples": torch.zeros(1, 4, side, side)}
     with torch.inference_mode():

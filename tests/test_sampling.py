@@ -1,5 +1,6 @@
 """Our model among ComfyUI's other parts: patches, ControlNet, cancel and its memory manager."""
 
+import functools
 import logging
 import weakref
 
@@ -8,6 +9,7 @@ import comfy.hooks
 import comfy.ldm.flux.controlnet
 import comfy.model_management
 import comfy.utils
+import comfy_support
 import node_helpers
 import nodes
 import pytest
@@ -22,7 +24,6 @@ from comfy_support import (
     load_ours,
     load_stock,
     report,
-    sample,
     with_budget,
     with_lora,
     with_priority,
@@ -36,6 +37,7 @@ from spillway.offload_core.sizes import MIB, format_size
 from testbed import checkpoints
 
 META = torch.device("meta")
+sample = functools.partial(comfy_support.sample, steps=3)  # The third is the first on a tuned plan.
 
 
 @pytest.fixture(scope="module")

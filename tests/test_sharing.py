@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 
+import comfy.controlnet
 import comfy.memory_management
 import comfy.model_management
 import psutil
@@ -29,6 +30,7 @@ from comfy_support import (
 from core_support import needs_gpu
 from ram_support import Driver
 
+from spillway.nodes.host.neighbours import make_room_for_controls
 from spillway.offload_core import system_ram
 from spillway.offload_core.arbiter import LIMIT_VARIABLE
 from spillway.offload_core.backends import backend_for
@@ -120,6 +122,32 @@ def test_comfyuis_estimate_for_our_own_load_displaces_none_of_ours(models, monke
     assert held(first, second) == [0, 0]
 
 
+def test_loading_again_within_a_run_asks_for_no_more_room(models):
+    ours, asked = load_ours(models.flux()), []
+
+    def before_the_first_step(apply_model, call):  # A ControlNet encodes its hint here, and then loads again.
+        asked.append(ours.model_size() - ours.loaded_size())
+        return apply_model(call["input"], call["timestep"], **call["c"])
+
+    ours.set_model_unet_function_wrapper(before_the_first_step)
+    assert ours.model_size() > 0
+    sample(ours, steps=1)
+    assert asked == [0]
+
+
+def test_a_controlnet_that_is_loaded_up_front_gets_room_from_our_idle_models(models, monkeypatch):
+    idle, running = experts(models, "low", "normal")
+    sample(idle, steps=1)
+    control = comfy.controlnet.ControlNet(torch.nn.Linear(8, 8), load_device=DEVICE)
+    if control.get_models()[0].is_dynamic():
+        pytest.skip("with dynamic VRAM it loads as it runs")
+    make_room_for_controls(running, {"positive": [{"control": control}]}, activation_bytes=0)
+    assert held(idle) > [0]
+    monkeypatch.setattr(comfy.model_management, "get_free_memory", lambda device: 0)
+    make_room_for_controls(running, {"positive": [{"control": control}]}, activation_bytes=0)
+    assert held(idle) == [0]
+
+
 def test_out_of_memory_is_paid_from_the_lowest_priority_up(models, expected):
     low, running, high = experts(models, "low", "normal", "high")
     for model in (low, running, high):
@@ -194,16 +222,16 @@ def test_locked_ram_goes_to_the_higher_priority_and_equals_keep_theirs(models, m
         assert (locked[0] > 0.7 * whole, locked[1] > 0.7 * whole) == (takes_over, not takes_over)
 
 
-def test_fault_18_two_experts_with_ram_for_1_3_leave_comfyuis_cache_alone(models, expected, container, monkeypatch):
+def test_fault_18_two_experts_with_ram_for_1_3_leave_comfyuis_cache_alone(models, expected, monkeypatch):
     monkeypatch.setenv("SPILLWAY_HOST_ROUTE", "pinned")
-    # ComfyUI drops cached conditioning once less than this is available.
-    wanted_free, margin = share.headroom(container.limit), share.headroom(container.limit) // 2
-    monkeypatch.setattr(comfy.memory_management, "RAM_CACHE_HEADROOM", wanted_free, raising=False)
     driver, whole = Driver(monkeypatch, DEVICE), models.flux().stat().st_size
-    for_weights = int(1.3 * whole)
+    # To the models' scale. ComfyUI drops cached conditioning once less than `wanted_free` is available.
+    for_weights, wanted_free, margin = int(1.3 * whole), whole, whole // 8
+    monkeypatch.setattr(share, "headroom", lambda total: 2 * margin)
+    monkeypatch.setattr(comfy.memory_management, "RAM_CACHE_HEADROOM", wanted_free, raising=False)
 
     def reading():
-        return system_ram.Ram(container.limit, wanted_free + margin + for_weights - driver.bytes_locked())
+        return system_ram.Ram(4 * GIB, wanted_free + margin + for_weights - driver.bytes_locked())
 
     monkeypatch.setattr(share, "system_ram", reading)
     pair = [at_residency(each, 0) for each in experts(models, "normal", "normal")]

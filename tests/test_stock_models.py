@@ -8,6 +8,7 @@ import types
 import comfy.model_patcher
 import comfy.ops
 import comfy.sd
+import comfy.taesd.taesd
 import pytest
 import torch
 from comfy_extras.nodes_model_advanced import ModelSamplingFlux
@@ -132,6 +133,12 @@ def added_a_layer(stock, models):
     return stock
 
 
+def hooked_after_a_first_budget(stock, models):
+    with_budget(stock)
+    stock.model.diffusion_model.img_in.register_forward_hook(lambda *_: None)
+    return stock
+
+
 def patched_a_layer(stock, models):
     stock.add_object_patch("diffusion_model.img_in.forward", stock.model.diffusion_model.img_in.forward)
     return stock
@@ -153,6 +160,7 @@ def compiled(stock, models):
         (own_layers, "another pack's layers"),
         (changed_in_place, "has replaced diffusion_model.forward_orig"),
         (added_a_layer, "has changed its layer diffusion_model.pulid"),
+        (hooked_after_a_first_budget, "has changed its layer diffusion_model.img_in"),
         (patched_a_layer, "diffusion_model.img_in.forward .* Put this node before"),
         (bypass_lora, "injection .* Put this node before"),
         (compiled, "torch.compile"),
@@ -161,6 +169,19 @@ def compiled(stock, models):
 def test_a_setting_that_cannot_hold_is_refused_with_the_reason(models, change, reason):
     with pytest.raises(TypeError, match=f"Set VRAM Budget cannot hold its settings for this MODEL: .*{reason}"):
         with_budget(change(load_stock(models.flux()), models), vram="1 GB")
+
+
+def test_a_vae_keeps_its_type_and_is_refused_if_it_would_lose_a_setting():
+    shapes = {name: each.shape for name, each in comfy.taesd.taesd.TAESD().state_dict().items()}
+    state = {name: each.cpu() for name, each in checkpoints.random_weights(shapes, torch.float32)}
+    stock, tiling, unusual = (comfy.sd.VAE(sd=dict(state), dtype=torch.bfloat16) for _ in range(3))
+    with torch.inference_mode():
+        assert torch.equal(with_budget(stock).decode(torch.ones(1, 4, 2, 2)), stock.decode(torch.ones(1, 4, 2, 2)))
+    tiling.first_stage_model.taesd_decoder[1].padding_mode = "circular"
+    unusual.first_stage_model.taesd_decoder[1].groups = 2
+    for vae, reason in ((tiling, "has changed its layer taesd_decoder.1"), (unusual, "decides taesd_decoder.1.groups")):
+        with pytest.raises(TypeError, match=reason):
+            with_budget(vae)
 
 
 def test_what_is_no_model_is_refused():

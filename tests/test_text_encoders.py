@@ -1,9 +1,13 @@
 """Text encoders under the engine, against the stock loader."""
 
+import itertools
+
+import comfy.memory_management
 import comfy.sd
 import comfy.text_encoders.llama
 import nodes
 import pytest
+import safetensors.torch
 import torch
 from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 from comfy_support import (
@@ -56,6 +60,16 @@ def test_each_type_equals_stock_at_any_residency(models, stored_as):
         assert (report(ours).streamed_bytes_per_step > 0) == (share < 1)
 
 
+def test_on_the_cpu_beside_dynamic_vram_it_stays_in_its_file_and_equals_stock(models, monkeypatch):
+    monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)  # ComfyUI then builds its layers lazily.
+    path, host = models.clip("fp32"), torch.device("cpu")
+    options = {"model_config": dict(SMALL_CLIP), "load_device": host}
+    stock = comfy.sd.load_text_encoder_state_dicts([safetensors.torch.load_file(path)], model_options=options)
+    ours = load_our_clip(path, device=host)
+    assert torch.equal(encode(ours), encode(stock))
+    assert report(ours).private_ram_bytes == 0
+
+
 def test_the_token_table_never_crosses_the_link(models, expected, monkeypatch):
     ours, copies = load_our_clip(models.clip()), count_copies(monkeypatch, DEVICE)
     monkeypatch.setattr(ours.patcher.offloaded.handle._engine.parameters.tables.copy().popitem()[0], "read", None)
@@ -90,6 +104,16 @@ def both_qwens(path):
         )
 
 
+def runs_out_after_one_pass():
+    passes = itertools.count()
+
+    def hook(*_):
+        if next(passes):
+            raise torch.OutOfMemoryError
+
+    return hook
+
+
 def test_generating_text_holds_the_tied_table_within_the_budget(models):
     stock, ours = both_qwens(models.write("qwen", checkpoints.random_weights(qwen_shapes(), torch.bfloat16)))
     least, settings = at_residency(ours, 0), {"max_length": 4, "seed": 1}
@@ -99,6 +123,10 @@ def test_generating_text_holds_the_tied_table_within_the_budget(models):
         enough = with_budget(ours, vram=refusal.value.minimum_bytes)
         assert enough.generate(TOKENS, **settings) == stock.generate(TOKENS, **settings)
         assert 16384 * 1024 * 2 < report(ours).peak_vram_bytes <= report(ours).budget_bytes
+        hook = ours.cond_stage_model.qwen3_06b.transformer.model.norm.register_forward_hook(runs_out_after_one_pass())
+        with pytest.raises(torch.OutOfMemoryError, match="smallest budget"):
+            ours.generate(TOKENS, **settings)
+        hook.remove()
         assert torch.equal(least.encode_from_tokens(TOKENS), stock.encode_from_tokens(TOKENS))
     assert report(ours).peak_vram_bytes <= report(ours).budget_bytes < refusal.value.minimum_bytes
 

@@ -6,40 +6,40 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-import comfy.model_patcher
-import comfy.sd
 import torch
 
 from ...offload_core import CheckpointError
+from ...offload_core.checkpoint import Checkpoint
 from . import loading
+from .files import read_model_file
+from .foreign import ForeignModelError, require_alike, require_same_settings, require_stock
 from .model import Kind
 from .neighbours import unload_clones
-from .patcher import COMPILE_KEY, SpillwayPatcher
+from .patcher import SpillwayPatcher
 from .sampling import add_sampling_wrappers
 
 logger = logging.getLogger(__name__)
 
-_STOCK_PATCHERS = (comfy.model_patcher.ModelPatcher, comfy.model_patcher.CoreModelPatcher)
 # By the stock model, so that all its branches share one, and changing a setting or a LoRA loads nothing again.
 _twins: weakref.WeakKeyDictionary[torch.nn.Module, SpillwayPatcher] = weakref.WeakKeyDictionary()
-
-
-class ForeignModelError(TypeError):
-    """Its text is the reason, as a clause."""
 
 
 def adopted(owner: Any, kind: Kind) -> SpillwayPatcher:
     """A clone with all that nodes have done to the stock MODEL, CLIP or VAE, which stays as it is."""
     stock = owner if kind is Kind.MODEL else owner.patcher
-    _require_stock(owner, stock)
+    require_stock(owner, stock)
     twin = _twins.get(stock.model)
     if twin is None or twin.offloaded.has_lost_a_file():
         twin = _load_again(owner, stock, kind)
-        _require_alike(stock, twin, compare_settings=stock.cached_patcher_init is None)
+        require_alike(stock, twin)
+        if stock.cached_patcher_init is None:
+            require_same_settings(stock, twin)
         twin.offloaded.is_adopted, _twins[stock.model] = True, twin
         unload_clones(stock)
         copy = "" if stock.is_dynamic() else " The stock loader keeps its own copy in RAM, which `ram` does not cover."
         logger.info("Spillway: %s from a stock loader now runs on Spillway.%s", twin.offloaded.name, copy)
+    else:
+        require_alike(stock, twin)
     clone: SpillwayPatcher = twin.clone()
     clone.take_patches_of(stock)
     clone.load_device = stock.load_device
@@ -48,27 +48,14 @@ def adopted(owner: Any, kind: Kind) -> SpillwayPatcher:
     return clone
 
 
-def _require_stock(owner: Any, stock: Any) -> None:
-    if type(stock) not in _STOCK_PATCHERS or (owner is not stock and type(owner) not in (comfy.sd.CLIP, comfy.sd.VAE)):
-        raise ForeignModelError(f"another pack manages its memory ({type(stock).__name__}, {type(owner).__name__})")
-    # These hold on to the stock model's own layers, and would do nothing to ours.
-    tied = [
-        *(f"the injection {key!r}" for key in stock.injections),
-        *(f"the patch of {key}" for key, value in stock.object_patches.items() if "." in key and callable(value)),
-        *("torch.compile" for keyed in stock.wrappers.values() if COMPILE_KEY in keyed),
-        *("the patch of diffusion_model" for key in stock.object_patches if key == "diffusion_model"),
-    ]
-    if tied:
-        raise ForeignModelError(f"an earlier node has tied {tied[0]} to its layers. Put this node before that one")
-
-
 def _load_again(owner: Any, stock: Any, kind: Kind) -> SpillwayPatcher:
     if stock.cached_patcher_init is None and kind is Kind.VAE:  # Small ones, and all in older ComfyUI, name no file.
         state = {**owner.get_sd(), **{key: kept.weight for key, kept in stock.backup.items()}}
         with torch.inference_mode(False):
             tensors = {key: tensor.detach().to("cpu", copy=True) for key, tensor in state.items()}
         try:
-            return _patcher(loading.vae_from_tensors(tensors, type(stock.model).__name__, None, stock.load_device))
+            name, checkpoint = type(stock.model).__name__, Checkpoint(tensors, None)
+            return _patcher(loading.load_vae_with_offload(checkpoint, name, stock.load_device, owner.vae_dtype))
         except CheckpointError as error:
             raise ForeignModelError("its loader does not say which file it came from") from error
     loader, arguments = (stock.cached_patcher_init or (None, ()))[:2]
@@ -83,7 +70,9 @@ def _load_again(owner: Any, stock: Any, kind: Kind) -> SpillwayPatcher:
         case {"unet_path": path}:
             return loading.load_with_offload(path, device=device, options=options)
         case {"vae_path": path}:
-            return _patcher(loading.load_vae_with_offload(path, given.get("metadata"), device))
+            checkpoint = read_model_file(path)
+            checkpoint = checkpoint._replace(metadata=given.get("metadata") or checkpoint.metadata)
+            return _patcher(loading.load_vae_with_offload(checkpoint, Path(path).name, device, owner.vae_dtype))
         case {"ckpt_paths": paths, "clip_type": clip_type}:
             settings = {"device": device, "embeddings": embeddings, "options": options}
             return _patcher(loading.load_clip_with_offload(paths, clip_type=clip_type, **settings))
@@ -97,23 +86,3 @@ def _load_again(owner: Any, stock: Any, kind: Kind) -> SpillwayPatcher:
 def _patcher(loaded: Any) -> SpillwayPatcher:
     patcher: SpillwayPatcher = getattr(loaded, "patcher", loaded)
     return patcher
-
-
-def _require_alike(stock: Any, twin: SpillwayPatcher, compare_settings: bool) -> None:
-    """Some packs change a model in place, which the file does not have."""
-    fresh, patched = dict(twin.model.named_modules()), tuple(stock.object_patches_backup)
-    for path, module in stock.model.named_modules():
-        if any(f"{path}.".startswith(f"{key}.") for key in patched):  # By whichever clone ran last.
-            continue
-        other = fresh.get(path)
-        if type(module).__qualname__ != type(other).__qualname__:
-            raise ForeignModelError(f"another pack has changed its layer {path}")
-        for name, value in vars(module).items():
-            is_replaced = callable(value) and callable(getattr(type(module), name, None))
-            is_foreign = not getattr(value, "__module__", "").startswith(("comfy.", "torch."))
-            if is_replaced and is_foreign and f"{path}.{name}" not in patched:
-                raise ForeignModelError(f"another pack has replaced {path}.{name}")
-        for name, value in vars(other).items() if compare_settings else ():
-            is_setting = isinstance(value, bool | int | float | str) and not name.startswith(("comfy_", "model_"))
-            if is_setting and name != "lowvram_patch_counter" and getattr(module, name, None) != value:
-                raise ForeignModelError(f"its loader does not say which file it came from, and {name} is set there")

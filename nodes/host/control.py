@@ -6,7 +6,8 @@ from typing import Any
 import comfy.model_patcher
 import comfy.sd
 
-from .adoption import ForeignModelError, adopted
+from .adoption import adopted
+from .foreign import ForeignModelError
 from .model import Kind
 from .patcher import SpillwayPatcher
 from .text_encoder import OffloadedCLIP
@@ -29,7 +30,7 @@ def with_settings(owner: Any, node_name: str, **changes: Any) -> Any:
     except ForeignModelError as reason:
         raise TypeError(
             f"{node_name} cannot hold its settings for this {kind.name}: {reason}. "
-            "Otherwise load it with a stock or Spillway loader, or remove this node."
+            "Otherwise use another loader, or remove this node."
         ) from reason
     clone.settings = dataclasses.replace(clone.settings, **changes)
     if kind is Kind.MODEL:

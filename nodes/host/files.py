@@ -50,7 +50,7 @@ def blaming(name: str, kind: str) -> Iterator[None]:
     """ComfyUI's errors about a file's keys and shapes do not say which file it was."""
     try:
         yield
-    except (KeyError, IndexError, RuntimeError) as error:
+    except (AssertionError, LookupError, RuntimeError) as error:
         if comfy.model_management.is_oom(error):
             raise
         raise CheckpointError(f"{name} is not {kind} that this ComfyUI knows: {str(error)[:500]}") from error

@@ -11,6 +11,7 @@ import comfy.sd
 import comfy.utils
 import torch
 
+from ...offload_core.checkpoint import Checkpoint
 from ...offload_core.encodings.table import UNENCODED, encoding_named
 from ...offload_core.errors import CheckpointError
 from ...offload_core.shards import whole_of
@@ -85,18 +86,13 @@ def load_clip_with_offload(
     return _clip(stock, name, weights, device, again)
 
 
-def load_vae_with_offload(path: str, metadata: Any = None, device: torch.device | None = None) -> OffloadedVAE:
-    checkpoint = read_model_file(path)
-    return vae_from_tensors(checkpoint.tensors, Path(path).name, metadata or checkpoint.metadata, device)
-
-
-def vae_from_tensors(
-    tensors: Mapping[str, torch.Tensor], name: str, metadata: Any, device: torch.device | None
+def load_vae_with_offload(
+    checkpoint: Checkpoint, name: str, device: torch.device | None, dtype: torch.dtype | None
 ) -> OffloadedVAE:
     with blaming(name, "a VAE"), loading_without_copies():
-        stock = comfy.sd.VAE(sd=dict(tensors), metadata=metadata, device=device)
+        stock = comfy.sd.VAE(sd=dict(checkpoint.tensors), metadata=checkpoint.metadata, device=device, dtype=dtype)
         stock.throw_exception_if_invalid()
-    return _vae(stock, name, device, lambda **_: vae_from_tensors(tensors, name, metadata, device).patcher)
+    return _vae(stock, name, device, lambda **_: load_vae_with_offload(checkpoint, name, device, dtype).patcher)
 
 
 def load_checkpoint_with_offload(
@@ -179,7 +175,7 @@ def _taken_over(
             f"{name} lacks {missing:.0%} of the weights of the model that ComfyUI takes it for. "
             "Check that it is the right file and, for a text encoder, the right type."
         )
-    finish_loading(model)
+    finish_loading(model, stock.is_dynamic())
     if quantizing is not None:
         quantize_model(kind.network_of(model), quantizing, device, name, watched_by_comfyui())
     model.spillway = OffloadedModel(model, kind, name, device, stock.is_dynamic(), compute_dtype)

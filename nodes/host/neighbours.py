@@ -14,6 +14,7 @@ class SetAside:
 
     def __init__(self, patcher: Any) -> None:
         listed = comfy.model_management.current_loaded_models
+        self.are_back = False
         self._device = patcher.load_device
         # An entry holds its patcher weakly, and off the list nothing would notice that go.
         self._aside = [(entry, entry.model) for entry in list(listed) if _can_wait(entry, patcher)]
@@ -28,7 +29,7 @@ class SetAside:
                 entry.model_finalizer.detach()
             else:
                 listed.append(entry)
-        self._aside = []
+        self._aside, self.are_back = [], True
 
     def free_vram(self, nbytes: int) -> None:
         """Take from idle dynamic models, the least recently loaded first."""
@@ -36,6 +37,16 @@ class SetAside:
             is_idle = entry.device == self._device and not entry.currently_used and entry.model is not None
             if nbytes > 0 and is_idle and entry.model.is_dynamic():
                 nbytes -= entry.model.partially_unload(entry.model.offload_device, nbytes)
+
+
+def make_room_for_controls(patcher: Any, conds: Any, activation_bytes: int) -> None:
+    """ComfyUI loads ControlNets along with our model, and sizes their loaded part by what is free just then."""
+    controls = {cond["control"] for group in conds.values() for cond in group if cond.get("control") is not None}
+    models = {model for control in controls for model in control.get_models() if not model.is_dynamic()}
+    if unloaded := sum(model.model_size() - model.loaded_size() for model in models):
+        manager = comfy.model_management
+        needed = unloaded + max(manager.minimum_inference_memory(), activation_bytes + manager.extra_reserved_memory())
+        patcher.offloaded.engine.arbiter.shed(int(needed - manager.get_free_memory(patcher.load_device)))
 
 
 def unload_clones(patcher: Any) -> None:

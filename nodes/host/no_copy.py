@@ -1,22 +1,29 @@
 """Makes the stock loader adopt a checkpoint's tensors instead of copying them, through torch's own hooks."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import comfy.model_management
 import torch
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.overrides import TorchFunctionMode
 
 from ...offload_core.file_map import locate
+
+_LAZY = "_spillway_is_lazy"
 
 
 @contextlib.contextmanager
 def loading_without_copies() -> Iterator[None]:
     thread = threading.get_ident()
     hooks: dict[torch.nn.Module, Any] = {}
+    lazy: set[torch.nn.Module] = set()
 
     def on_parameter(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> Any:
         if threading.get_ident() != thread or module in hooks:
@@ -27,14 +34,24 @@ def loading_without_copies() -> Iterator[None]:
             return torch.nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
         return None
 
-    registration = register_module_parameter_registration_hook(on_parameter)
+    def on_module(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
+        if threading.get_ident() == thread and module is not None and _is_lazy(module) and module not in lazy:
+            lazy.add(module)
+            # Its own loading runs no hooks.
+            module.__dict__.update(_load_from_state_dict=functools.partial(_load_by_assigning, module), **{_LAZY: True})
+
+    registrations = [
+        register_module_parameter_registration_hook(on_parameter),
+        register_module_module_registration_hook(on_module),
+    ]
     try:
         with torch.inference_mode(False), torch.no_grad(), _CopyOnWrite(), _staying_on_the_host():
             yield
     finally:
-        registration.remove()
-        for hook in hooks.values():
+        for hook in (*registrations, *hooks.values()):
             hook.remove()
+        for module in lazy:
+            del module.__dict__["_load_from_state_dict"]
 
 
 def missing_share(model: torch.nn.Module) -> float:
@@ -44,11 +61,13 @@ def missing_share(model: torch.nn.Module) -> float:
     return float(sum(size for size, is_missing in sizes if is_missing) / max(1, sum(size for size, _ in sizes)))
 
 
-def finish_loading(model: torch.nn.Module) -> None:
+def finish_loading(model: torch.nn.Module, dynamic: bool) -> None:
     """Do what stock's copying would have done, for the few tensors that cannot simply stay as the file has them."""
     with torch.inference_mode(False):
         for module in model.modules():
             for name, parameter in module.named_parameters(recurse=False):
+                if _LAZY in module.__dict__ and not dynamic:  # Stock then leaves it in the file's type.
+                    module.__dict__[f"{name}_comfy_model_dtype"] = parameter.dtype
                 if parameter.is_meta:  # The file lacks it. Stock has warned, and uses zeros.
                     values = torch.zeros_like(parameter, device="cpu")
                 elif type(parameter) is torch.nn.Parameter and not parameter.is_contiguous():
@@ -87,6 +106,19 @@ def _is_linear_op_being_built(module: torch.nn.Module) -> bool:
     """ComfyUI notes each parameter's type once the model is built, before it loads any."""
     is_linear_op = isinstance(module, torch.nn.Linear) and hasattr(module, "comfy_cast_weights")
     return is_linear_op and not hasattr(module, "weight_comfy_model_dtype")
+
+
+def _is_lazy(module: torch.nn.Module) -> bool:
+    """With dynamic VRAM, linears and tables are built with no memory for their weight."""
+    if not (hasattr(module, "comfy_cast_weights") and hasattr(module, "weight_comfy_model_dtype")):
+        return False
+    weight = module._parameters.get("weight")
+    return isinstance(module, torch.nn.Linear | torch.nn.Embedding) and (weight is None or weight.is_meta)
+
+
+def _load_by_assigning(module: torch.nn.Module, state_dict: Any, prefix: str, metadata: Any, *args: Any) -> None:
+    _assign_instead_of_copying(state_dict, prefix, metadata)
+    type(module)._load_from_state_dict(module, state_dict, prefix, metadata, *args)
 
 
 def _assign_instead_of_copying(state_dict: Any, prefix: str, local_metadata: dict[str, Any], *_: Any) -> None:

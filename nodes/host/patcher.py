@@ -52,6 +52,9 @@ class SpillwayPatcher(ModelPatcher):
 
     def model_size(self, *args: Any, **kwargs: Any) -> int:
         """ComfyUI clears room for the part that is not loaded. The file's size would flush every other model."""
+        neighbours = self.offloaded.neighbours
+        if neighbours is not None and neighbours.are_back:  # Loaded again within its run, as after a ControlNet's VAE.
+            return self.loaded_size()
         return self.loaded_size() + max(0, self.offloaded.engine.wanted_bytes(self.settings.budget))
 
     def current_loaded_device(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,6 @@
 """What a sampler, a text encoder and a VAE have in common: a run under a clone's settings, made of steps."""
 
 import contextlib
-import functools
 import inspect
 import logging
 import weakref
@@ -77,5 +76,10 @@ class StepMethod:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()
-        offloaded, call = model.spillway, functools.partial(self._method, model, *args, **kwargs)
+        offloaded = model.spillway
+
+        def call() -> Any:
+            # Some encoders pop entries from their tokens, and a second attempt needs them too.
+            return self._method(model, *(dict(each) if type(each) is dict else each for each in args), **kwargs)
+
         return retrying(offloaded, lambda: offloaded.engine.call_as_step(call, self._traced))

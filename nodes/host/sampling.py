@@ -8,6 +8,7 @@ from comfy.patcher_extension import WrappersMP
 
 from .conds import conds_on_device
 from .model import OffloadedModel
+from .neighbours import make_room_for_controls
 from .patcher import SpillwayPatcher
 from .runs import retrying, running
 
@@ -32,8 +33,10 @@ def _sample_as_one_run(executor: Any, noise: torch.Tensor, *args: Any, **kwargs:
     conds_batched = 1 if getattr(guider, "cfg", None) == 1 else 2
     batched_shape = (conds_batched * noise.shape[0], *noise.shape[1:])
     workload = batched_shape, tuple(tuple(sorted(cond)) for group in guider.conds.values() for cond in group)
+    activation_bytes = int(patcher.memory_required(batched_shape))
     try:
-        with running(patcher, workload, int(patcher.memory_required(batched_shape))):
+        with running(patcher, workload, activation_bytes):
+            make_room_for_controls(patcher, guider.conds, activation_bytes)
             return executor(noise, *args, **kwargs)
     finally:
         # The next run's sigmas are worked out where these lie, and must not depend on what stayed resident.

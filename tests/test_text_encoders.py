@@ -172,6 +172,16 @@ def test_clip_skip_and_settings_survive_a_clone(models):
     assert (report(ours).steps, report(ours).held_bytes) == (1, 0)
 
 
+def test_a_copy_for_another_device_runs_on_its_own_engine(models):
+    ours = load_our_clip(models.clip())
+    if not hasattr(ours.patcher, "deepclone_multigpu"):
+        pytest.skip("this ComfyUI has no Select CLIP Device")
+    elsewhere = ours.clone()
+    elsewhere.patcher = ours.patcher.deepclone_multigpu(torch.device("cpu", 0))  # As that node does for a second GPU.
+    assert torch.equal(encode(elsewhere), encode(load_our_clip(models.clip(), device=torch.device("cpu"))))
+    assert (report(elsewhere).steps, report(ours).steps) == (1, 0)
+
+
 def test_out_of_memory_in_an_encoder_is_retried(models, expected):
     def needs_room(*_):
         if report(ours).held_bytes > report(ours).weight_bytes // 2:

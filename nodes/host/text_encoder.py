@@ -52,6 +52,8 @@ class OffloadedCLIP(comfy.sd.CLIP):
         return {**self.patcher.model_state_dict_for_saving(), **self.tokenizer.state_dict()}
 
     def _running(self, tokens: Any) -> contextlib.AbstractContextManager[None]:
+        if hasattr(self.cond_stage_model, "spillway"):  # Select CLIP Device swaps the patcher's model, and not this.
+            self.cond_stage_model: Any = self.patcher.model
         groups = list(tokens.values()) if isinstance(tokens, dict) else [tokens]
         lengths = tuple(len(row) for rows in groups if isinstance(rows, list) for row in rows if isinstance(row, list))
         # A picture is one token here, and thousands in the model.

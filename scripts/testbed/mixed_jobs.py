@@ -16,7 +16,7 @@ _CANCELLED_SHARE = 0.3
 
 class _Task(NamedTuple):
     stock: Workflow
-    megabytes: list[tuple[list[Any], int]]  # For each model's output, the smallest budget to try.
+    budgets: list[tuple[list[Any], range]]  # For each model's output, the sizes to try, in KB.
     expected: torch.Tensor
 
 
@@ -27,22 +27,21 @@ class MixedJobs:
         plain = with_stock_loader(headless_example(flux, pixels=64, steps=3))
         styled = with_node_after(plain, ["1", 0], "LoraLoaderModelOnly", lora_name=lora, strength_model=1.0)
         server.run(with_stock_loader(headless_example(flux, pixels=32, steps=1)))  # On Hopper the first run differs.
-        least = 96 if torch.cuda.is_available() else 24
-        self._tasks = [_Task(each, [(["1", 0], least)], server.run(each)) for each in (plain, styled)]
-        whole = checkpoint_job(checkpoint, "a weir")
-        self._tasks.append(_Task(whole, [(["checkpoint", index], 64) for index in range(3)], server.run(whole)))
+        parts = {kind: ["checkpoint", index] for index, kind in enumerate(("model", "clip", "vae"))}
+        self._tasks = [self._task(each, {"model": ["1", 0]}) for each in (plain, styled)]
+        self._tasks.append(self._task(checkpoint_job(checkpoint, "a weir"), parts))
 
     def run_one(self) -> None:
         chance = self._chance
         task = chance.choice(self._tasks)
         weights = chance.choice([None, "as stored", "as stored", "lossless"])
         workflow = task.stock if weights is None else with_our_loaders(task.stock, weights)
-        for output, least in task.megabytes:
+        for output, sizes in task.budgets:
             # A new size each time also keeps ComfyUI from answering out of its cache.
             workflow = with_settings(
                 workflow,
                 output,
-                vram=f"{chance.randrange(least * 1024, least * 4096)} KB",
+                vram=f"{chance.choice(sizes)} KB",
                 ram=chance.choice(["auto", "32 MB"]),
                 priority=chance.choice(["low", "normal", "high"]),
                 after_use=chance.choice(["keep", "keep", "free vram", "free vram and ram"]),
@@ -58,3 +57,11 @@ class MixedJobs:
             if not (cancels and "interrupted" in str(error)):
                 raise
             self.outcomes["cancelled"] += 1
+
+    def _task(self, stock: Workflow, outputs: dict[str, list[Any]]) -> _Task:
+        self._server.run(with_our_loaders(stock))
+        budgets = []
+        for model in self._server.models()[: len(outputs)]:
+            least = 2 * model["minimum_bytes"] // 1024  # Packed weights need room to be decoded.
+            budgets.append((outputs[model["kind"]], range(least, least + model["weight_bytes"] // 1024)))
+        return _Task(stock, budgets, self._server.run(stock))

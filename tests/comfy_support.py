@@ -20,6 +20,7 @@ from testbed.stand_in_nodes import random_conditioning
 DEVICE = comfy.model_management.get_torch_device()
 # On a GPU the model must span many 2 MiB pages for a budget to mean anything.
 FLUX = {"hidden": 768 if DEVICE.type == "cuda" else 256, "double": 2, "single": 4, "text_width": 256}
+STEPS = 3 if DEVICE.type == "cuda" else 2  # On the CPU a third would add a minute to CI.
 FLOAT_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.float8_e4m3fn}
 WIDTH = FLUX["hidden"]
 LAYER = "diffusion_model.double_blocks.1.img_attn.proj"
@@ -141,7 +142,7 @@ def at_residency(model, share):
     return with_budget(model, vram=now.minimum_bytes + int(share * now.weight_bytes))
 
 
-def sample(model, steps=2, side=8, cfg=1.0, condition=lambda conditioning: conditioning, sampler="euler"):
+def sample(model, steps=STEPS, side=8, cfg=1.0, condition=lambda conditioning: conditioning, sampler="euler"):
     positive, negative = (condition(random_conditioning(model, seed, tokens=8)) for seed in (1, 2))
     latent = {"samples": torch.zeros(1, 4, side, side)}
     with torch.inference_mode():

@@ -9,7 +9,7 @@ import pytest
 import torch
 from comfy.cli_args import args
 from comfy.quant_ops import QuantizedTensor
-from comfy_support import DEVICE, FLUX, at_residency, load_ours, load_stock, report, sample
+from comfy_support import DEVICE, FLUX, STEPS, at_residency, load_ours, load_stock, report, sample
 from core_support import delay_copies
 
 from spillway.offload_core import CheckpointError
@@ -123,7 +123,7 @@ def test_int8_layers_go_straight_to_their_kernel_only_where_that_matches_stock(m
         layer.new_setting = True
         stock_layer._forward = lambda x, weight, bias: torch.nn.functional.linear(x, weight.dequantize(), bias)
     assert torch.equal(sample(ours), sample(stock))
-    assert len(stock_forwards) == (1 + 3 if host_computes_otherwise else 0)
+    assert len(stock_forwards) == (1 + STEPS if host_computes_otherwise else 0)
 
 
 def test_a_file_that_is_no_diffusion_model_is_refused_by_name(models):

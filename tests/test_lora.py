@@ -158,7 +158,7 @@ def test_fault_6_a_change_below_one_quantization_step_counts_and_survives_evicti
 
     (_, before), (result, after) = weight_after_sampling(base), weight_after_sampling(patched)
     assert change.abs().median() < before.abs().median() / 32  # Under half of a step of three mantissa bits.
-    assert ((after - before) * change).sum() / change.square().sum() == pytest.approx(1, abs=0.15)
+    assert (((after - before) * change).sum() / change.square().sum()).item() == pytest.approx(1, abs=0.15)
     patched.offloaded.handle.free_vram()
     assert torch.equal(one_result(patched), result)
 

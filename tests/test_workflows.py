@@ -1,7 +1,6 @@
 """Whole workflows, from prompt to picture, through ComfyUI's real server."""
 
 import os
-import shutil
 import sys
 from pathlib import Path
 
@@ -119,7 +118,7 @@ def test_a_saved_checkpoint_has_its_lora_and_loads_in_stock(server, models):
     )
     styled = server.run(workflow)
     (saved,) = (server.base_directory / "output").glob("kept*.safetensors")
-    shutil.move(saved, server.base_directory / "models" / "checkpoints" / "kept.safetensors")
+    checkpoints.aligned_copy(saved, server.base_directory / "models" / "checkpoints" / "kept.safetensors")
     assert torch.equal(server.run(checkpoint_job("kept.safetensors", "a weir")), styled)
     assert not torch.equal(styled, plain)
 

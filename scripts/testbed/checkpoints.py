@@ -10,6 +10,7 @@ from typing import Any
 import comfy.ldm.flux.model
 import comfy.ldm.wan.model
 import comfy.model_management
+import safetensors.torch
 import torch
 from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 
@@ -131,6 +132,11 @@ def write(path: Path, tensors: Tensors) -> Path:
         file.seek(0)
         file.write(_HEADER_BYTES.to_bytes(8, "little") + text.ljust(_HEADER_BYTES))
     return partial.replace(path)
+
+
+def aligned_copy(source: Path, path: Path) -> Path:
+    """On some CPUs stock's last bits depend on where a file's data starts, so start it as the generated files do."""
+    return write(path, safetensors.torch.load_file(source).items())
 
 
 def write_shards(folder: Path, stem: str, tensors: dict[str, torch.Tensor], count: int) -> Path:

@@ -9,6 +9,7 @@ from comfy_extras.nodes_model_merging import CLIPMergeSimple, ModelMergeSimple, 
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 from comfy_support import (
     CLIP_LAYER,
+    DEVICE,
     at_residency,
     encode,
     load_our_clip,
@@ -19,6 +20,18 @@ from comfy_support import (
     tensors,
     with_lora,
 )
+
+
+def test_a_merge_reads_our_model_without_its_lora_twice(models):
+    def merged(load):
+        other = with_lora(load(models.flux("fp16")), models.lora())
+        sample(other, steps=3)
+        model = load(models.flux()).clone()
+        model.add_patches(other.get_key_patches("diffusion_model.single_blocks.0.linear"), 0.5, 0.5)
+        return sample(model, steps=3)
+
+    ours, stock = merged(load_ours), merged(load_stock)
+    assert (ours - stock).norm() < (1e-5 if DEVICE.type == "cpu" else 0.02) * stock.norm()
 
 
 def test_merges_of_our_models_and_stock_ones(models):

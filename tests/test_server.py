@@ -39,7 +39,7 @@ def test_the_public_names(server):
         assert (info["display_name"], info["category"], info["input_order"]["required"]) == (shown, "spillway", names)
         for name, (_, options) in (info["input"]["required"] | info["input"].get("optional", {})).items():
             assert options["tooltip"]
-            assert name == "model" or "default" in options
+            assert name == "model" or options["default"] or options["options"] == []  # An empty folder.
 
 
 def test_the_example_names_real_nodes_and_all_their_inputs(server):
@@ -49,8 +49,9 @@ def test_the_example_names_real_nodes_and_all_their_inputs(server):
 
 
 def test_the_example_equals_stock_and_reports_its_memory(server, workflow):
+    server.forget_models()
     ours = server.run(workflow)
-    status = server.models()[0]
+    (status,) = server.models()
     assert status["name"] == MODEL
     assert 0 < status["resident_bytes"] < status["peak_vram_bytes"] <= status["budget_bytes"] < status["weight_bytes"]
     assert status["streamed_bytes_per_step"] > 0

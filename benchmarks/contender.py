@@ -20,7 +20,6 @@ import comfy.sd
 import comfy.utils
 import torch
 from cases import LOSSLESS, MMGP, PACKING, ROUTES, STAGED, STAGED_RAM, TEXT_TOKENS, Case, Result
-from probes import private_ram
 
 from spillway.nodes.host.loading import load_with_offload
 from spillway.nodes.set_vram_budget import SetVRAMBudget
@@ -30,6 +29,7 @@ from spillway.offload_core.ram import share
 from spillway.offload_core.ram.host_memory import ROUTE_VARIABLE
 from spillway.offload_core.sizes import parse_size
 from spillway.offload_core.system_ram import Ram, system_ram
+from testbed.process_ram import private_ram
 from testbed.stand_in_nodes import random_conditioning
 
 _MMGP_BUDGET_MB = 4000

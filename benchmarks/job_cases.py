@@ -12,13 +12,13 @@ from typing import NamedTuple
 import psutil
 import torch
 from cases import DEFAULT, SPILLWAY
-from probes import private_ram
 from tables import table
 
 from spillway.offload_core.cache_folder import CACHE_VARIABLE
 from spillway.offload_core.sizes import GIB, MIB
 from testbed.jobs import experts_job, flux_job, with_our_loaders, with_settings
 from testbed.mixed_jobs import MixedJobs
+from testbed.process_ram import private_ram
 from testbed.server import Server, Workflow
 
 _WARM_UP_JOBS, _TIMED_JOBS, _EXPERT_JOBS = 2, 5, 3

@@ -1,6 +1,5 @@
 """Runs in a process of its own: writes the models for the benchmark of whole jobs."""
 
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -30,5 +29,4 @@ def write_models(folder: Path, case: str, small: bool) -> None:
             "all-in-one": random_weights(companions.checkpoint_shapes(), torch.float16),
         },
     }[case]
-    with ThreadPoolExecutor() as writers:
-        list(writers.map(provide, (folder / f"{name}.safetensors" for name in contents), contents.values()))
+    provide(folder, contents)

@@ -1,7 +1,7 @@
 """Runs in a process of its own: writes the benchmark's models, and reads them into the page cache."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +16,12 @@ _LORA_RANK = 64
 _WAN_BLOCKS = 8
 
 
-def provide(path: Path, tensors: checkpoints.Tensors) -> None:
+def provide(folder: Path, contents: Mapping[str, checkpoints.Tensors]) -> None:
+    with ThreadPoolExecutor() as writers:
+        list(writers.map(_provide_one, (folder / f"{name}.safetensors" for name in contents), contents.values()))
+
+
+def _provide_one(path: Path, tensors: checkpoints.Tensors) -> None:
     if not path.exists():
         checkpoints.write(path, tensors)
     block = bytearray(16 * MIB)
@@ -36,8 +41,6 @@ def prepare(folder: Path, names: Collection[str], small: bool) -> None:
         "wan": checkpoints.random_weights(wan, torch.float16),
         "warm-up": checkpoints.random_weights(tiny_flux, torch.bfloat16),
     }
-
-    with ThreadPoolExecutor() as writers:
-        list(writers.map(lambda name: provide(folder / f"{name}.safetensors", contents[name]), {*names, "warm-up"}))
+    provide(folder, {name: contents[name] for name in (*names, "warm-up")})
     # So that the first contender does not pay for reading CUDA's libraries from disk.
     run_case(DEFAULT, dataclasses.replace(CASES[0], model="warm-up", latents={"": (1, 16, 32, 32)}), folder)

@@ -1,13 +1,11 @@
 """What the machine can do without the engine, and what a process holds of its RAM."""
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -35,12 +33,6 @@ def read_bytes_per_second(path: Path, cached: bool) -> float:
                 nbytes = sum(readers.map(read, range(blocks)))
                 rates.append(nbytes / (time.perf_counter() - started))
     return max(rates)
-
-
-def private_ram(pid: int | None = None) -> int:
-    """The whole process's RAM that no file backs."""
-    memory: Any = psutil.Process(pid).memory_info()
-    return int(memory.private if sys.platform == "win32" else memory.rss - getattr(memory, "shared", 0))
 
 
 def resident_ram() -> int:

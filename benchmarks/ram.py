@@ -15,13 +15,14 @@ import_checkout()
 
 import torch
 from pipeline import Step, stages
-from probes import PeakGrowth, private_ram, resident_ram
+from probes import PeakGrowth, resident_ram
 from tables import table
 
 from spillway.offload_core import model_to_mmap, offload, to_mmap
 from spillway.offload_core.backends import backend_for, resolve_device
 from spillway.offload_core.sizes import format_size
 from spillway.offload_core.spill_file import spill_folder
+from testbed.process_ram import private_ram
 
 # At the full width a layer is 32 MiB, so these are 10 GiB, 4 GiB and 512 MiB.
 _LARGE_LAYERS, _PIPELINE_LAYERS, _RAM_LAYERS = 320, 128, 16

@@ -9,7 +9,7 @@ from ..offload_core.encodings.table import ENCODINGS, UNENCODED
 from ..offload_core.file_map import file_version
 from ..offload_core.shards import is_index
 from .host.devices import DEFAULT_DEVICE, device_choices
-from .host.files import complaint_about_name
+from .host.files import complaint_about_name, joined
 from .host.model import times_spoilt
 
 ANY_MODEL = io.MatchType.Template("model", [io.Model, io.Clip, io.Vae])
@@ -26,6 +26,10 @@ def model_names(folder: str) -> list[str]:
         if is_index(path)
     }
     return sorted({*names, *indexes})
+
+
+def model_input() -> io.MatchType.Input:
+    return io.MatchType.Input("model", ANY_MODEL, tooltip="A MODEL, CLIP or VAE, from a Spillway or stock loader.")
 
 
 def file_input(input_id: str, folder: str, tooltip: str) -> io.Combo.Input:
@@ -51,10 +55,11 @@ def device_input() -> io.Combo.Input:
 
 def check_names(folder: str, *names: str | None) -> bool | str:
     """In place of ComfyUI's own check, which would not say why a GGUF file is not on the list."""
+    offered = model_names(folder)
     for name in (name for name in names if name is not None):  # A linked-in name is not known yet.
         if complaint := complaint_about_name(str(name)):
             return complaint
-        if name not in model_names(folder):
+        if name not in offered:
             return f"{name!r} is not a model in models/{folder}."
     return True
 
@@ -64,7 +69,3 @@ def fingerprint(folder: str, *names: str | None) -> str:
     known = [name for name in names if isinstance(name, str)]
     paths = [path for name in known if (path := folder_paths.get_full_path(folder, name))]
     return str(([file_version(path) for path in paths], times_spoilt(joined(known))))
-
-
-def joined(names: list[str]) -> str:
-    return " + ".join(names)

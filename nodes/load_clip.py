@@ -3,8 +3,9 @@ from comfy_api.latest import io
 
 from ..offload_core.encodings.table import UNENCODED
 from .host.devices import DEFAULT_DEVICE, device_named
+from .host.files import joined
 from .host.loading import clip_type_named, clip_types, load_clip_with_offload
-from .inputs import check_names, device_input, file_input, fingerprint, joined, model_names, weights_input
+from .inputs import check_names, device_input, file_input, fingerprint, model_names, weights_input
 
 _FOLDER = "text_encoders"
 _NO_FILE = "none"

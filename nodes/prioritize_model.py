@@ -6,7 +6,7 @@ from ..offload_core.arbiter import Priority
 from .host.control import with_settings
 from .host.model import times_spoilt
 from .host.settings import AfterUse
-from .inputs import ANY_MODEL
+from .inputs import ANY_MODEL, model_input
 
 
 class PrioritizeModel(io.ComfyNode):
@@ -18,9 +18,7 @@ class PrioritizeModel(io.ComfyNode):
             category="spillway",
             description="Says which model keeps its VRAM when several share the card.",
             inputs=[
-                io.MatchType.Input(
-                    "model", ANY_MODEL, tooltip="A MODEL, CLIP or VAE, from a Spillway or stock loader."
-                ),
+                model_input(),
                 io.Combo.Input(
                     "priority",
                     options=[priority.name for priority in Priority],

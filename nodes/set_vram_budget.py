@@ -6,7 +6,7 @@ from ..offload_core.allowance import Budget
 from ..offload_core.sizes import FORMS
 from .host.control import with_settings
 from .host.model import times_spoilt
-from .inputs import ANY_MODEL
+from .inputs import ANY_MODEL, model_input
 
 
 class SetVRAMBudget(io.ComfyNode):
@@ -18,9 +18,7 @@ class SetVRAMBudget(io.ComfyNode):
             category="spillway",
             description="Says how much memory a model gets. The image is the same under any budget.",
             inputs=[
-                io.MatchType.Input(
-                    "model", ANY_MODEL, tooltip="A MODEL, CLIP or VAE, from a Spillway or stock loader."
-                ),
+                model_input(),
                 io.String.Input(
                     "vram",
                     default="auto",

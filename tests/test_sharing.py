@@ -36,6 +36,7 @@ from spillway.offload_core.arbiter import LIMIT_VARIABLE
 from spillway.offload_core.backends import backend_for
 from spillway.offload_core.ram import share
 from spillway.offload_core.sizes import GIB, MIB
+from testbed.process_ram import private_ram
 
 
 @pytest.fixture(scope="module")
@@ -265,16 +266,11 @@ def test_fault_19_two_models_alternate_and_everything_returns(models, expected, 
 
     driver = Driver(monkeypatch, DEVICE)
     arbiter = alternate(1)
-    before, ram_before = usage(), private_bytes()
+    before, ram_before = usage(), private_ram()
     alternate(20)
     assert usage() == before
     assert before["locked"] == before["held"] == 0
-    assert private_bytes() - ram_before < 2 * models.clip().stat().st_size  # The allocator keeps a little.
-
-
-def private_bytes():
-    info = psutil.Process().memory_info()
-    return info.rss - getattr(info, "shared", 0)
+    assert private_ram() - ram_before < 2 * models.clip().stat().st_size  # The allocator keeps a little.
 
 
 @pytest.mark.parametrize("stock_first", [True, False])

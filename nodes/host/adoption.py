@@ -26,11 +26,11 @@ _twins: weakref.WeakKeyDictionary[torch.nn.Module, SpillwayPatcher] = weakref.We
 
 def adopted(owner: Any, kind: Kind) -> SpillwayPatcher:
     """A clone with all that nodes have done to the stock MODEL, CLIP or VAE, which stays as it is."""
-    stock = owner if kind is Kind.MODEL else owner.patcher
+    stock = kind.patcher_of(owner)
     require_stock(owner, stock)
     twin = _twins.get(stock.model)
     if twin is None or twin.offloaded.has_lost_a_file():
-        twin = _load_again(owner, stock, kind)
+        twin = kind.patcher_of(_load_again(owner, stock, kind))
         require_alike(stock, twin)
         if stock.cached_patcher_init is None:
             require_same_settings(stock, twin)
@@ -48,14 +48,14 @@ def adopted(owner: Any, kind: Kind) -> SpillwayPatcher:
     return clone
 
 
-def _load_again(owner: Any, stock: Any, kind: Kind) -> SpillwayPatcher:
+def _load_again(owner: Any, stock: Any, kind: Kind) -> Any:
     if stock.cached_patcher_init is None and kind is Kind.VAE:  # Small ones, and all in older ComfyUI, name no file.
         state = {**owner.get_sd(), **{key: kept.weight for key, kept in stock.backup.items()}}
         with torch.inference_mode(False):
             tensors = {key: tensor.detach().to("cpu", copy=True) for key, tensor in state.items()}
         try:
             name, checkpoint = type(stock.model).__name__, Checkpoint(tensors, None)
-            return _patcher(loading.load_vae_with_offload(checkpoint, name, stock.load_device, owner.vae_dtype))
+            return loading.load_vae_with_offload(checkpoint, name, stock.load_device, owner.vae_dtype)
         except CheckpointError as error:
             raise ForeignModelError("its loader does not say which file it came from") from error
     loader, arguments = (stock.cached_patcher_init or (None, ()))[:2]
@@ -72,17 +72,12 @@ def _load_again(owner: Any, stock: Any, kind: Kind) -> SpillwayPatcher:
         case {"vae_path": path}:
             checkpoint = read_model_file(path)
             checkpoint = checkpoint._replace(metadata=given.get("metadata") or checkpoint.metadata)
-            return _patcher(loading.load_vae_with_offload(checkpoint, Path(path).name, device, owner.vae_dtype))
+            return loading.load_vae_with_offload(checkpoint, Path(path).name, device, owner.vae_dtype)
         case {"ckpt_paths": paths, "clip_type": clip_type}:
             settings = {"device": device, "embeddings": embeddings, "options": options}
-            return _patcher(loading.load_clip_with_offload(paths, clip_type=clip_type, **settings))
+            return loading.load_clip_with_offload(paths, clip_type=clip_type, **settings)
         case {"ckpt_path": path}:
             settings = {"device": device, "embeddings": embeddings, "options": options, "clip_options": clip_options}
             parts = loading.load_checkpoint_with_offload(path, Path(path).name, parts=[kind], **settings)
-            return _patcher(parts[list(Kind).index(kind)])
+            return parts[list(Kind).index(kind)]
     raise ForeignModelError("its loader does not say which file it came from")
-
-
-def _patcher(loaded: Any) -> SpillwayPatcher:
-    patcher: SpillwayPatcher = getattr(loaded, "patcher", loaded)
-    return patcher

@@ -24,7 +24,7 @@ def with_settings(owner: Any, node_name: str, **changes: Any) -> Any:
         raise TypeError(f"{node_name} takes one of ComfyUI's MODEL, CLIP or VAE objects, and was given {given}.")
     if kind is Kind.VAE:
         owner.throw_exception_if_invalid()
-    patcher = owner if kind is Kind.MODEL else owner.patcher
+    patcher = kind.patcher_of(owner)
     try:
         clone = patcher.clone() if isinstance(patcher, SpillwayPatcher) else adopted(owner, kind)
     except ForeignModelError as reason:

@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import comfy.model_management
@@ -25,6 +25,10 @@ _OTHER_LAYOUTS = {
     (".qweight",): "GPTQ or AWQ",
     (".weight._data",): "Quanto",
 }
+
+
+def joined(names: Iterable[str]) -> str:
+    return " + ".join(names)
 
 
 def complaint_about_name(name: str) -> str | None:

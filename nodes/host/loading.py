@@ -16,7 +16,7 @@ from ...offload_core.encodings.table import UNENCODED, encoding_named
 from ...offload_core.errors import CheckpointError
 from ...offload_core.shards import whole_of
 from .encoding import pack_model, quantize_model
-from .files import blaming, read_model_file
+from .files import blaming, joined, read_model_file
 from .model import Kind, OffloadedModel
 from .no_copy import finish_loading, loading_without_copies, missing_share
 from .patcher import SpillwayPatcher
@@ -71,7 +71,7 @@ def load_clip_with_offload(
     embeddings: Any = None,
     options: Options | None = None,
 ) -> OffloadedCLIP:
-    name, states = name or " + ".join(Path(path).name for path in paths), []
+    name, states = name or joined(Path(path).name for path in paths), []
     # Choosing each shard of one encoder is choosing it once.
     wholes = [str(whole_of(Path(path))) for path in paths]
     for path in dict.fromkeys(wholes):

@@ -21,6 +21,8 @@ from .progress import watched_by_comfyui
 from .recipes import RecipeBook
 from .settings import Settings
 
+USE_STOCK = "or use a stock loader and no Spillway node for this model."
+
 _models: weakref.WeakSet["OffloadedModel"] = weakref.WeakSet()
 _models_lock = threading.Lock()
 _spoilt: Counter[str | None] = Counter()
@@ -33,6 +35,9 @@ class Kind(Enum):
 
     def network_of(self, model: torch.nn.Module) -> torch.nn.Module:
         return model.get_submodule("diffusion_model" if self is Kind.MODEL else "")
+
+    def patcher_of(self, owner: Any) -> Any:
+        return owner if self is Kind.MODEL else owner.patcher
 
 
 def offloaded_models() -> list["OffloadedModel"]:
@@ -146,7 +151,7 @@ class OffloadedModel:
                 if f"{path}.{name}" in patcher.patches and not self.engine.serves(module, name):
                     raise RuntimeError(
                         f"Another node has replaced {path}, which a LoRA also changes. Spillway cannot "
-                        "combine the two: leave one out, or use a stock loader and no Spillway node for this model."
+                        f"combine the two: leave one out, {USE_STOCK}"
                     )
 
     def _configure_ops(self, patcher: Any) -> None:

@@ -9,7 +9,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 
-from .model import OffloadedModel
+from .model import USE_STOCK, OffloadedModel
 from .settings import Settings
 
 COMPILE_KEY = "torch.compile"
@@ -20,7 +20,6 @@ _OF_THE_MODEL = {
     *("backup", "backup_buffers", "object_patches_backup", "pinned", "is_injected"),
     *("hook_backup", "cached_hook_patches", "current_hooks"),
 }
-_USE_STOCK = "or use a stock loader and no Spillway node for this model."
 
 
 class SpillwayPatcher(ModelPatcher):
@@ -114,7 +113,7 @@ class SpillwayPatcher(ModelPatcher):
             self.model.device = self.offload_device
 
     def patch_hook_weight_to_device(self, *args: Any, **kwargs: Any) -> None:
-        raise RuntimeError(f"Hook LoRAs do not work with Spillway. Apply the LoRA with Load LoRA, {_USE_STOCK}")
+        raise RuntimeError(f"Hook LoRAs do not work with Spillway. Apply the LoRA with Load LoRA, {USE_STOCK}")
 
     def add_wrapper_with_key(self, wrapper_type: str, key: str | None, *args: Any, **kwargs: Any) -> None:
         if key == COMPILE_KEY:
@@ -149,5 +148,5 @@ class SpillwayPatcher(ModelPatcher):
 def _compile_error() -> RuntimeError:
     return RuntimeError(
         "torch.compile does not work with Spillway, whose weights move while the model runs. "
-        f"Remove the compile node, {_USE_STOCK}"
+        f"Remove the compile node, {USE_STOCK}"
     )

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import re
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +25,7 @@ from testbed.server import Server, Workflow
 
 _WARM_UP_JOBS, _TIMED_JOBS, _EXPERT_JOBS = 2, 5, 3
 _MODEL_FOLDERS = ("diffusion_models", "text_encoders", "vae", "checkpoints", "loras")
+_TELLING_LINES = re.compile(r".*(?:Spillway|Prompt executed).*")
 _Change = Callable[[Workflow], Workflow]
 
 
@@ -99,7 +102,9 @@ def _timed(folder: Path, jobs: Sequence[Workflow], warm_up: int) -> _Outcome:
         for each in queued:
             server.finished(each)
             peak = max(peak, private_ram(server.process.pid))
-        return _Outcome(time.perf_counter() - started, peak, [server.result(each) for each in queued])
+        seconds = time.perf_counter() - started
+        print(*_TELLING_LINES.findall(server.log()), sep="\n", file=sys.stderr, flush=True)
+        return _Outcome(seconds, peak, [server.result(each) for each in queued])
 
 
 @contextlib.contextmanager

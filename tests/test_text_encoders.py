@@ -3,6 +3,7 @@
 import itertools
 
 import comfy.memory_management
+import comfy.model_patcher
 import comfy.sd
 import comfy.text_encoders.llama
 import nodes
@@ -27,6 +28,7 @@ from comfy_support import (
 from core_support import count_copies
 
 from spillway.nodes.host.loading import clip_type_named, clip_types, load_clip_with_offload
+from spillway.nodes.host.patcher import SpillwayPatcher
 from spillway.offload_core import BudgetTooSmallError, CheckpointError
 from spillway.offload_core.checkpoint import open_checkpoint
 from testbed import checkpoints, companions
@@ -68,6 +70,18 @@ def test_on_the_cpu_beside_dynamic_vram_it_stays_in_its_file_and_equals_stock(mo
     ours = load_our_clip(path, device=host)
     assert torch.equal(encode(ours), encode(stock))
     assert report(ours).private_ram_bytes == 0
+
+
+def test_with_dynamic_vram_positions_are_read_in_the_files_type_and_looked_up_in_the_models(models, monkeypatch):
+    monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
+    monkeypatch.setattr(comfy.model_patcher.ModelPatcher, "is_dynamic", lambda self: type(self) is not SpillwayPatcher)
+    ours = load_our_clip(models.clip("fp32"))
+    encode(ours)
+    stored = open_checkpoint(models.clip("fp32")).tensors["text_model.embeddings.position_embedding.weight"]
+    layer, rows = ours.cond_stage_model.clip_l.transformer.text_model.embeddings.position_embedding, torch.arange(77)
+    assert torch.equal(layer.weight.to(DEVICE).cpu(), stored)
+    assert torch.equal(layer(rows.to(DEVICE), out_dtype=torch.float32).cpu(), stored.half().float())
+    assert layer(rows.to(DEVICE)).dtype == torch.float16
 
 
 def test_the_token_table_never_crosses_the_link(models, expected, monkeypatch):

@@ -63,8 +63,10 @@ def test_fault_22_each_part_of_a_checkpoint_keeps_its_budget_and_stock_is_unchan
     for part in parts.values():
         assert part["priority"] == "high"
         assert 0 < part["peak_vram_bytes"] <= part["budget_bytes"] == 80 * MIB
-    for part in (parts["model"], parts["clip"]):  # Stock fills in one small layer that the file lacks.
-        assert (part["name"], part["private_ram_bytes"] < 2 * MIB) == (CHECKPOINT, True)
+    assert (parts["model"]["name"], parts["model"]["private_ram_bytes"]) == (CHECKPOINT, 0)
+    assert parts["clip"]["name"] == CHECKPOINT
+    # Stock fills in the projection, which the file lacks: with dynamic VRAM, in fp32.
+    assert parts["clip"]["private_ram_bytes"] in (768 * 768 * 2, 768 * 768 * 4)
     assert parts["clip"]["streamed_bytes_per_step"] > 0 < parts["clip"]["table_bytes"]
     assert picture.min() < picture.max()
     assert torch.equal(server.run(stock), picture)

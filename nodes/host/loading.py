@@ -149,7 +149,7 @@ def _model(
 
 
 def _clip(stock: Any, name: str, weights: str, device: torch.device | None, again: Callable[..., Any]) -> OffloadedCLIP:
-    prepare_text_encoder(stock.cond_stage_model)
+    prepare_text_encoder(stock.cond_stage_model, stock.patcher.is_dynamic())
     return OffloadedCLIP(stock, _taken_over(stock.patcher, Kind.CLIP, name, weights, device, again, torch.float32))
 
 

@@ -14,7 +14,7 @@ from .lora import Arithmetic, PatchList, needs_float32
 from .low_rank import low_rank_branch
 
 # Dynamic VRAM loads an op up to this size once, with its patches merged and in the file's own type.
-_LARGEST_PRELOADED_OP = 16 * 1024
+LARGEST_PRELOADED_OP = 16 * 1024
 # Full-size temporaries alive at once. Adapters make a product and scale it; requantizing adds noise and a float32 pass.
 _FLOAT_PATCH_TEMPORARIES = 2
 _REQUANTIZING_TEMPORARIES = 5
@@ -37,7 +37,7 @@ class RecipeBook:
         for prefix, module in model.named_modules():
             parameters = dict(module.named_parameters(recurse=False))
             is_op = hasattr(module, "comfy_cast_weights") and next(module.children(), None) is None
-            is_large = is_op and Layout(list(parameters.values())).data_bytes > _LARGEST_PRELOADED_OP
+            is_large = is_op and Layout(list(parameters.values())).data_bytes > LARGEST_PRELOADED_OP
             for name in parameters:
                 model_dtype = getattr(module, f"{name}_comfy_model_dtype", None)
                 owner = _Owner(model_dtype, is_op, is_large and name in ("weight", "bias"))

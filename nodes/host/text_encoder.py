@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import weakref
 from typing import Any
 
 import comfy.sd
@@ -11,6 +12,7 @@ from comfy.quant_ops import QuantizedTensor
 from ...offload_core.sizes import MIB
 from ...offload_core.tables import look_up_on_host, plain_rows
 from .patcher import SpillwayPatcher
+from .recipes import LARGEST_PRELOADED_OP
 from .runs import StepMethod, running
 
 # Tables of positions are shorter, and are read whole.
@@ -18,10 +20,12 @@ _FEWEST_TOKENS = 16384
 _USUAL_ACTIVATION_BYTES = 512 * MIB
 
 
-def prepare_text_encoder(model: torch.nn.Module) -> None:
-    for op in model.modules():
-        if isinstance(op, torch.nn.Embedding) and op.num_embeddings >= _FEWEST_TOKENS and op.max_norm is None:
+def prepare_text_encoder(model: torch.nn.Module, dynamic: bool) -> None:
+    for op in (op for op in model.modules() if isinstance(op, torch.nn.Embedding) and op.max_norm is None):
+        if op.num_embeddings >= _FEWEST_TOKENS:
             look_up_on_host(op, _rows)
+        elif dynamic and hasattr(op, "comfy_cast_weights") and op.weight.nbytes > LARGEST_PRELOADED_OP:
+            _cast_only_when_called(op)
     StepMethod(model, "encode_token_weights")
     if hasattr(model, "generate"):
         StepMethod(model, "generate", traced=False)
@@ -61,6 +65,18 @@ class OffloadedCLIP(comfy.sd.CLIP):
         estimate = getattr(self.cond_stage_model, "memory_estimation_function", None)
         guess = 0 if estimate is None else int(estimate(tokens, device=self.patcher.load_device))
         return running(self.patcher, (lengths, pictures), max(guess, _USUAL_ACTIVATION_BYTES))
+
+
+def _cast_only_when_called(op: Any) -> None:
+    """With dynamic VRAM, code that reads a table directly, as CLIP does its positions, gets the file's type."""
+    model_dtype, layer = getattr(op, "weight_comfy_model_dtype", None), weakref.proxy(op)
+    look_up = type(op).forward_comfy_cast_weights
+
+    def look_up_and_cast(indices: torch.Tensor, out_dtype: torch.dtype | None = None) -> Any:
+        return look_up(layer, indices).to(model_dtype).to(dtype=out_dtype)
+
+    if type(op.weight) is torch.nn.Parameter and model_dtype not in (None, op.weight.dtype):
+        op.__dict__.update(weight_comfy_model_dtype=op.weight.dtype, forward_comfy_cast_weights=look_up_and_cast)
 
 
 def _embedded(tokens: Any) -> list[dict[str, Any]]:

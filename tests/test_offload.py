@@ -131,6 +131,7 @@ def test_auto_follows_free_memory_and_corrects_its_guess(monkeypatch):
 
 
 @needs_gpu
+@pytest.mark.alone
 def test_keep_free_holds_by_the_drivers_count():
     device = torch.device("cuda", 0)
     model, twin, x = make_stack(device, depth=40)

@@ -196,6 +196,7 @@ def test_out_of_memory_at_the_smallest_budget_says_so(models, expected):
 
 
 @needs_gpu
+@pytest.mark.alone
 def test_a_real_out_of_memory_on_the_gpu(models, expected):
     ours, attempts = load_ours(models.flux()), []
     sample(ours)

@@ -287,6 +287,7 @@ def test_fault_20_a_stock_text_encoder_and_our_model_near_the_pin_limit(models, 
 
 
 @needs_gpu
+@pytest.mark.alone
 def test_a_stock_dynamic_model_gives_its_vram_and_keeps_its_ram(models):
     stock = load_stock_clip(models.clip())
     if not stock.patcher.is_dynamic():
@@ -301,6 +302,7 @@ def test_a_stock_dynamic_model_gives_its_vram_and_keeps_its_ram(models):
 HOG = "import sys, torch; held = torch.ones(3 << 30, dtype=torch.uint8, device=sys.argv[1]); print(flush=True); input()"
 
 
+@pytest.mark.alone
 def test_fault_21_a_second_process_takes_3_gb_in_the_middle_of_a_run(models, monkeypatch):
     """The CPU's arena is the machine's RAM, which other tests move too. There the reading follows the process."""
     backend, hogs, resident = backend_for(DEVICE), [], []

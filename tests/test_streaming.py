@@ -124,6 +124,7 @@ def test_backends_without_virtual_memory(monkeypatch, backend_class, device_name
     assert_exact_on_plain_buffers(device)
 
 
+@pytest.mark.alone
 def test_when_the_driver_has_less_than_it_reported_the_rest_streams(device, monkeypatch):
     from spillway.offload_core.backends.address_space import PagedSpace
 

@@ -97,6 +97,7 @@ def test_neighbours_keep_the_page_that_they_share(device):
     assert (second.memory, vbar.residency().committed_bytes) == (None, vbar.page_bytes)
 
 
+@pytest.mark.alone
 def test_addresses_are_free_and_pages_are_really_taken_and_returned(device):
     import psutil
 

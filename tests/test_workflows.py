@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import comfy.memory_management
 import psutil
 import pytest
 import torch
@@ -66,7 +67,7 @@ def test_fault_22_each_part_of_a_checkpoint_keeps_its_budget_and_stock_is_unchan
     assert (parts["model"]["name"], parts["model"]["private_ram_bytes"]) == (CHECKPOINT, 0)
     assert parts["clip"]["name"] == CHECKPOINT
     # Stock fills in the projection, which the file lacks: with dynamic VRAM, in fp32.
-    assert parts["clip"]["private_ram_bytes"] in (768 * 768 * 2, 768 * 768 * 4)
+    assert parts["clip"]["private_ram_bytes"] == 768 * 768 * (4 if comfy.memory_management.aimdo_enabled else 2)
     assert parts["clip"]["streamed_bytes_per_step"] > 0 < parts["clip"]["table_bytes"]
     assert picture.min() < picture.max()
     assert torch.equal(server.run(stock), picture)

@@ -1,49 +1,44 @@
-"""Tells the user of a model that is bound by the link what an encoding would give."""
+"""An outlook in words."""
 
-from collections.abc import Callable, Sequence
+from .outlook import Limit, Outlook
+from .sizes import GIB
 
-from .encodings.table import INT8, LOSSLESS
-from .encodings.tensor import EncodedWeight
-from .layout import Part
-from .report import Report
-from .weight import Weight
-
-_SMALLEST_WAITING_SHARE = 0.1
+MORE_BYTES = 2 * GIB
 _SMALLEST_GAIN = 1.05
+_CAUSES = {
+    Limit.COMPUTE: "compute",
+    Limit.LINK: "the link",
+    Limit.STAGING: "the link, which waits for weights outside locked RAM",
+    Limit.DISK: "the disk",
+}
 
 
-def link_advice(report: Report, weights: Sequence[Weight]) -> str:
-    """The end of a run's log line, or nothing. A step is taken to last as long as its copies or its compute."""
-    rate, step, waiting = report.link_bytes_per_second, report.step_seconds, report.waiting_seconds_per_step
-    if not (rate and step) or any(weight.packed or isinstance(weight.stored, EncodedWeight) for weight in weights):
+def verdict(outlook: Outlook) -> str:
+    """One sentence: the limit, and the step time to expect from each remedy."""
+    encoded, now = outlook.seconds_by_encoding(), outlook.point().seconds
+    remedies = {f"{MORE_BYTES // GIB} GB more": outlook.point(MORE_BYTES).seconds}
+    remedies |= {name: encoded[name] for name in ("lossless", "int4") if name in encoded}
+    cause = f"Bound by {_CAUSES[outlook.limit]}"
+    if outlook.limit is Limit.COMPUTE and now < _SMALLEST_GAIN * min(remedies.values()):
+        return f"{cause}: expect the same {_time(now)} a step with {_either([*remedies])}."
+    times = [f"{_time(seconds)} with {name}" for name, seconds in remedies.items()]
+    return f"{cause}: expect a step of {_either(times)}."
+
+
+def link_advice(outlook: Outlook | None) -> str:
+    """The end of a run's log line, or nothing."""
+    if outlook is None or outlook.limit not in (Limit.LINK, Limit.STAGING):
         return ""
-    compute, copying = step - waiting, report.streamed_bytes_per_step / rate
-    # A step that waits for the disk waits far longer than its copies take.
-    if waiting < _SMALLEST_WAITING_SHARE * step or copying <= compute or report.disk_bytes_per_step:
-        return ""
-    gains = {
-        name: copying / max(compute, _streamed_bytes(report, weights, encoded_bytes) / rate)
-        for name, encoded_bytes in (("lossless", _as_lossless), ("int8", _as_int8))
-    }
+    encoded, now = outlook.seconds_by_encoding(), outlook.point().seconds
+    gains = {name: now / encoded[name] for name in ("lossless", "int8") if name in encoded}
     estimates = [f"{name} about {gain:.1f} x as fast" for name, gain in gains.items() if gain >= _SMALLEST_GAIN]
     return ". The link is the limit" + (f"; expect weights = {', or '.join(estimates)}" if estimates else "")
 
 
-def _streamed_bytes(report: Report, weights: Sequence[Weight], encoded_bytes: Callable[[Part], int]) -> int:
-    """Residents shrink too, and the decoded weight takes some of their room."""
-    total = 0
-    for weight in weights:
-        operand_bytes = sum(source.nbytes for source in weight.sources[1:])
-        total += operand_bytes + sum(min(part.nbytes, encoded_bytes(part)) for part in weight.layout.parts)
-    sizes = [weight.layout.data_bytes for weight in weights]
-    room = report.resident_bytes - (report.weight_bytes - sum(sizes)) - max(sizes)
-    return total - max(0, room)
+def _either(choices: list[str]) -> str:
+    *others, last = choices
+    return f"{', '.join(others)} or {last}" if others else last
 
 
-def _as_lossless(part: Part) -> int:
-    count = part.nbytes // part.dtype.itemsize
-    return LOSSLESS.typical_bytes(count, part.dtype) if LOSSLESS.takes(part.dtype) else part.nbytes
-
-
-def _as_int8(part: Part) -> int:
-    return INT8.encoded_bytes((part.shape[0], part.shape[1])) if len(part.shape) == 2 else part.nbytes
+def _time(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 0.095 else f"{seconds * 1000:.0f} ms"

@@ -50,6 +50,10 @@ class Allowance:
         self._retreats = 0
 
     @property
+    def is_auto(self) -> bool:
+        return self.budget.vram == AUTO
+
+    @property
     def cap(self) -> int:
         return self.budget.cap(self._arbiter)
 

@@ -147,6 +147,11 @@ def locate(tensor: torch.Tensor) -> FileSpan | None:
     return None
 
 
+def mapped_paths() -> set[Path]:
+    with _maps_lock:
+        return {file_map._path for file_map in _open_maps if file_map._path is not None}
+
+
 def leave_working_set(address: int, nbytes: int) -> None:
     """Windows counts a file's mapped pages as in use. Unlocking pages that are not locked hands them to its cache."""
     if sys.platform == "win32":

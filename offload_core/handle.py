@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import torch
@@ -15,6 +16,7 @@ from .encodings.layers import encoded_layers
 from .encodings.table import encoding_named
 from .engine import Engine
 from .forwards import install_forwards
+from .insight import Insight
 from .parameters import Site
 from .report import Report
 from .scope import UNWATCHED, Scope
@@ -22,6 +24,8 @@ from .sizes import SizeLike
 from .spill import spill_in_place
 
 logger = logging.getLogger(__name__)
+
+_WAITING_WORTH_ADVICE = 0.1
 
 
 def offload(
@@ -81,6 +85,7 @@ class Offloaded:
         originals: Sequence[tuple[Site, torch.Tensor]] = (),
     ) -> None:
         self._engine = engine
+        self._insight = Insight(engine)
         self._originals = originals
         self._released = False
         for weight in engine.parameters.sites:
@@ -97,7 +102,6 @@ class Offloaded:
         """Safe from any thread, and never waits for a step."""
         engine = self._engine
         vbar, workspace, parameters = engine.residents.vbar, engine.workspace, engine.parameters
-        automatic = engine.allowance.budget.vram == Budget().vram
         return Report(
             **dataclasses.asdict(engine.tracer.stats),
             name=engine.name,
@@ -105,7 +109,7 @@ class Offloaded:
             priority=vbar.priority.name,
             weight_bytes=workspace.small_data_bytes + sum(each.layout.data_bytes for each in parameters.managed),
             table_bytes=sum(each.wire.data_bytes for each in parameters.tables if parameters.is_looked_up(each)),
-            budget_bytes=engine.placement.allowed_bytes if automatic else engine.allowance.cap,
+            budget_bytes=engine.placement.allowed_bytes if engine.allowance.is_auto else engine.allowance.cap,
             minimum_bytes=engine.placement.least_bytes,
             resident_bytes=engine.residents.loaded_bytes() + workspace.small_data_bytes * workspace.is_loaded,
             held_bytes=vbar.held_bytes,
@@ -154,7 +158,8 @@ class Offloaded:
                 engine.end_run()
         if engine.tracer.stats.steps:
             report = self.report()
-            logger.info("Spillway: %s%s", report, link_advice(report, engine.parameters.managed))
+            waited = report.waiting_seconds_per_step > _WAITING_WORTH_ADVICE * (report.step_seconds or math.inf)
+            logger.info("Spillway: %s%s", report, link_advice(self._insight.outlook()) if waited else "")
 
     def free_vram(self) -> int:
         """Empty the device and return the bytes freed. The next call loads again, by the same plan."""

@@ -31,6 +31,7 @@ class Hosted:
         self._handle = handle
         self._engine = handle._engine
         self.arbiter = self._engine.arbiter
+        self.insight = handle._insight
 
     @property
     def last_used(self) -> int:
@@ -39,6 +40,16 @@ class Hosted:
     @property
     def held_bytes(self) -> int:
         return self._engine.residents.vbar.held_bytes
+
+    @property
+    def bytes_from_torch(self) -> int:
+        """The part of `held_bytes` that torch's allocator counts too."""
+        workspace = self._engine.workspace
+        return workspace.small_bytes * workspace.is_loaded if self._engine.residents.vbar.is_paged else self.held_bytes
+
+    @property
+    def budget_is_auto(self) -> bool:
+        return self._engine.allowance.is_auto
 
     @property
     def held_below_bytes(self) -> int:
@@ -92,6 +103,9 @@ class Hosted:
 
     def leave_room_for(self, host_ram: Callable[[], HostRam]) -> None:
         self._engine.host.share.host_ram = host_ram
+
+    def time_runs_while(self, is_watched: Callable[[], bool]) -> None:
+        self._engine.tracer.is_watched = is_watched
 
     def set_recipes(self, recipes: Mapping[str, Recipe]) -> None:
         with self._handle._between_steps() as engine:

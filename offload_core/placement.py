@@ -43,14 +43,14 @@ class Placement:
 
     @property
     def least_bytes(self) -> int:
-        return self._fixed_bytes + self._residents.demand().least_bytes
+        return self.fixed_bytes + self._residents.demand().least_bytes
 
     @property
     def most_bytes(self) -> int:
-        return self._fixed_bytes + self._residents.demand().most_bytes
+        return self.fixed_bytes + self._residents.demand().most_bytes
 
     @property
-    def _fixed_bytes(self) -> int:
+    def fixed_bytes(self) -> int:
         return self._workspace.small_bytes + self.scratch_bytes
 
     def invalidate(self) -> None:
@@ -62,8 +62,8 @@ class Placement:
         vbar, demand = self._residents.vbar, self._residents.demand()
         vbar.prioritize()
         pool = self._allowance.pool(memory, self.scratch_bytes)
-        self.allowed_bytes = self._allowance.allowed(vbar, pool, self._fixed_bytes + demand.least_bytes)
-        question = _Question(self.allowed_bytes - self._fixed_bytes, demand.largest_unsettled, profile)
+        self.allowed_bytes = self._allowance.allowed(vbar, pool, self.fixed_bytes + demand.least_bytes)
+        question = _Question(self.allowed_bytes - self.fixed_bytes, demand.largest_unsettled, profile)
         split = self.split if question == self._question else choose_split(demand, question.room, profile)
         changed = split != self.split or not self.is_current
         self._question, self.split, vbar.granted_bytes = question, split, 0

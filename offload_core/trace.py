@@ -1,5 +1,6 @@
 """What one step did: the order of its layers and, in a timed step, when each ran."""
 
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -41,10 +42,15 @@ class StepTrace:
         waiting = sum(_seconds(marks.wanted, marks.arrived) for marks in self.marks)
         return Timing(_seconds(self.started, self.finished), waiting, self._link_rate())
 
-    def profile(self, rank: Mapping[Weight, int]) -> Profile | None:
-        """The step's compute times without its waits, or None if it timed no copy."""
-        link_rate = self._link_rate()
-        if link_rate is None:
+    def typical_link_rate(self) -> float | None:
+        """Unlike the mean, it leaves out the staged copies that were held up by a reader."""
+        times = ((nbytes, _seconds(transfer.started, transfer.finished)) for nbytes, transfer in self.transfers)
+        rates = [nbytes / seconds for nbytes, seconds in times if seconds > 0]
+        return statistics.median(rates) if rates else None
+
+    def profile(self, rank: Mapping[Weight, int], link_rate: float | None) -> Profile | None:
+        """The step's compute times without its waits."""
+        if link_rate is None or not self.marks:
             return None
         uses = []
         # The step's tail comes just before the next step's first layer.

@@ -1,7 +1,9 @@
 """Learns a model's order and times from its steps, without ever waiting for the device."""
 
+import functools
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from .backends import Backend
 from .planner.step_model import Profile
@@ -11,6 +13,14 @@ from .weight import Weight
 
 # Timing costs three events a layer, so a settled run is only sampled.
 _TIMED_EVERY = 16
+_STEPS_TO_SETTLE = 3
+
+
+class _Unread(NamedTuple):
+    trace: StepTrace
+    warm: bool
+    staging: bool
+    copying: StepTrace  # The latest, up to this one, that timed any copies.
 
 
 class Tracer:
@@ -18,28 +28,43 @@ class Tracer:
         self.order: list[Weight] = []
         self.profile: Profile | None = None
         self.stats = RunStats()
+        self.is_watched: Callable[[], bool] = bool  # While it is, one more step of each run is timed.
         self._backend = backend
         self._rank = rank
-        self._unread: deque[tuple[StepTrace, bool]] = deque()
+        self._unread: deque[_Unread] = deque()
         self._warm = False
         self._staging = False
+        self._used_link = False
+        self._shown_this_run = False
+        self._copying = StepTrace()
+        # Of a warm step that the planner cannot use, being staged or all resident. It still serves a forecast.
+        self._rough_profile: Callable[[], Profile | None] | None = None
+
+    def best_profile(self) -> Profile | None:
+        """Safe from any thread. A rough profile is worked out only here, so it costs a run nothing."""
+        rough_profile = self._rough_profile
+        return self.profile or (rough_profile() if rough_profile else None)
 
     def begin_run(self, new_workload: bool) -> None:
-        self.stats = RunStats()
+        self.stats, self._shown_this_run = RunStats(), False
         self._unread.clear()
         if new_workload:
             self.forget_times()
 
     def forget_times(self) -> None:
-        self.profile, self._warm = None, False
+        self.profile, self._rough_profile, self._warm = None, None, False
 
     def begin_step(self, uses_link: bool, replanned: bool, staging: bool) -> StepTrace:
         steps = self.stats.steps
-        if not uses_link:
+        if self._used_link and not uses_link:  # The times of loading no longer hold.
             self._unread.clear()
             self.stats.waiting_seconds_per_step, self.stats.step_seconds = 0.0, None
+        self._used_link = uses_link
         settled, self._staging = self._staging and not staging, staging
         timed = uses_link and (replanned or settled or steps < 2 or steps % _TIMED_EVERY == 0)
+        if self._warm and not self._shown_this_run and (steps >= _STEPS_TO_SETTLE or not uses_link):
+            self._shown_this_run = self.is_watched()
+            timed |= self._shown_this_run
         return StepTrace(started=self._backend.mark(timed=True) if timed else None)
 
     def end_step(self, trace: StepTrace) -> None:
@@ -47,24 +72,31 @@ class Tracer:
         self.stats.streamed_bytes_per_step = trace.streamed_bytes
         # A step that only skips layers, as step caching does, keeps the schedule.
         if not _is_subsequence(trace.order, self.order):
-            self.order, self.profile = trace.order, None
+            self.order, self.profile, self._rough_profile = trace.order, None, None
         if trace.started is not None:
             trace.finished = self._backend.mark(timed=True)
-            # Readers and lockers stall the host at random, which the planner would answer with too deep a ring.
-            self._unread.append((trace, self._warm and not self._staging))
+            self._copying = trace if trace.transfers else self._copying
+            self._unread.append(_Unread(trace, self._warm, self._staging, self._copying))
         # A workload's first step picks kernels and grows torch's cache, so its times say little.
         self._warm = True
 
     def read_finished_steps(self, wait: bool = False) -> None:
-        while self._unread and (wait or self._unread[0][0].is_complete()):
-            trace, warm = self._unread.popleft()
+        while self._unread and (wait or self._unread[0].trace.is_complete()):
+            trace, warm, staging, copying = self._unread.popleft()
             if trace.finished is not None:
                 trace.finished.synchronize()
             timing = trace.timing()
             self.stats.step_seconds, self.stats.waiting_seconds_per_step = timing.step_seconds, timing.waiting_seconds
             self.stats.link_bytes_per_second = timing.link_bytes_per_second or self.stats.link_bytes_per_second
             if warm and self.profile is None and trace.order == self.order:
-                self.profile = trace.profile(self._rank)
+                # Readers and lockers stall the host at random, which the planner would answer with too deep a ring.
+                self.profile = None if staging else trace.profile(self._rank, timing.link_bytes_per_second)
+                if self.profile is None and self._rough_profile is None:
+                    self._rough_profile = _when_asked(trace, copying, self._rank)
+
+
+def _when_asked(trace: StepTrace, copying: StepTrace, rank: Mapping[Weight, int]) -> Callable[[], Profile | None]:
+    return functools.cache(lambda: trace.profile(rank, copying.typical_link_rate()))
 
 
 def _is_subsequence(part: Sequence[Weight], whole: Sequence[Weight]) -> bool:

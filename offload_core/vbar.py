@@ -8,7 +8,7 @@ import torch
 
 from .arbiter import Priority, arbiter_for
 from .backends import DeviceLike, resolve_device
-from .backends.address_space import ALIGNMENT
+from .backends.address_space import ALIGNMENT, PlainSpace
 from .sizes import align_up
 
 _ticks = itertools.count(1)
@@ -72,6 +72,11 @@ class VBAR:
     @property
     def held_bytes(self) -> int:
         return self._space.committed_bytes + (self.annex.nbytes if self.annex else 0)
+
+    @property
+    def is_paged(self) -> bool:
+        """If not, its memory is torch's buffers."""
+        return not isinstance(self._space, PlainSpace)
 
     @property
     def watermark(self) -> int:

@@ -16,6 +16,9 @@ Decoder = Callable[[torch.Tensor, torch.Tensor], None]  # From the packed part i
 class Encoding(Protocol):
     """Changes a linear's weight, and multiplies by the result. Parts lie alike in the file, the link and VRAM."""
 
+    @property
+    def name(self) -> str: ...
+
     def encoded_bytes(self, shape: Shape) -> int: ...
 
     def encode(self, read_rows: ReadRows, shape: Shape) -> Parts:
@@ -33,7 +36,12 @@ class Encoding(Protocol):
 class Packing(Protocol):
     """Changes only how a tensor's bytes travel and rest. Its layer gets the tensor itself."""
 
+    @property
+    def name(self) -> str: ...
+
     def takes(self, dtype: torch.dtype) -> bool: ...
+
+    def typical_bytes(self, count: int, dtype: torch.dtype) -> int: ...
 
     def expected_bytes(self, values: torch.Tensor, dtype: torch.dtype) -> int: ...
 

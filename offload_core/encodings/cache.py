@@ -29,7 +29,12 @@ _SECONDS_BETWEEN_CANCEL_CHECKS = 0.2
 _OWN_FILE = re.compile(r"[0-9a-f]{32}-v\d+\.(safetensors|partial)")
 
 
+class CacheBusyError(RuntimeError):
+    """A model is being written to the cache."""
+
+
 class Contents(NamedTuple):
+    label: str
     layers: Sequence[str]
     expected_bytes: Callable[[], int]
     make: Callable[[], Generator[tuple[str, torch.Tensor], None, None]]
@@ -37,13 +42,13 @@ class Contents(NamedTuple):
 
 def cached(key: str, contents: Contents, scope: Scope) -> dict[str, torch.Tensor]:
     """The contents on a read-only map, made first unless a sound file has them."""
-    folder = cache_folder() / "weights"
+    folder = weights_folder()
     path = folder / f"{key}-v{cache_file.VERSION}.safetensors"
     with contextlib.suppress(CheckpointError, OSError):
         return _open(path, scope)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _only_writer(folder, scope):
+        with _only_writer(scope):
             try:
                 return _open(path, scope)  # Another process may have made it meanwhile.
             except FileNotFoundError:
@@ -59,6 +64,47 @@ def cached(key: str, contents: Contents, scope: Scope) -> dict[str, torch.Tensor
             f"Could not write the encoded weights to {folder}: {error.strerror or error}. "
             f"Make room there, or set {CACHE_VARIABLE} to another folder."
         ) from error
+
+
+def weights_folder() -> Path:
+    return cache_folder().absolute() / "weights"
+
+
+def own_files() -> list[Path]:
+    return [path for path in weights_folder().glob("*") if _OWN_FILE.fullmatch(path.name)]
+
+
+def label_file(path: Path) -> Path:
+    return path.with_suffix(".label")
+
+
+def last_used(path: Path) -> int:
+    receipt = _receipt(path)
+    return receipt.stat().st_mtime_ns if path.suffix != ".partial" and receipt.exists() else 0
+
+
+def delete(path: Path) -> bool:
+    """False means that it is still there: Windows keeps a file that is mapped."""
+    try:
+        for each in (path, _receipt(path), label_file(path)):
+            each.unlink(missing_ok=True)
+    except PermissionError:
+        return not path.exists()
+    return True
+
+
+@contextlib.contextmanager
+def no_writer() -> Iterator[None]:
+    """It waits for nobody, since packing may take minutes."""
+    try:
+        with _writer_lock().acquire(timeout=0):
+            yield
+    except filelock.Timeout:
+        raise CacheBusyError("A model is being packed or quantized. Try again when that has ended.") from None
+
+
+def _writer_lock() -> filelock.BaseFileLock:
+    return filelock.FileLock(weights_folder() / "writer.lock")
 
 
 def _receipt(path: Path) -> Path:
@@ -80,8 +126,8 @@ def _open(path: Path, scope: Scope) -> dict[str, torch.Tensor]:
 
 
 @contextlib.contextmanager
-def _only_writer(folder: Path, scope: Scope) -> Iterator[None]:
-    lock = filelock.FileLock(folder / "writer.lock")
+def _only_writer(scope: Scope) -> Iterator[None]:
+    lock = _writer_lock()
     while not lock.is_locked:
         scope.checkpoint()
         with contextlib.suppress(filelock.Timeout):
@@ -103,24 +149,26 @@ def _discard(path: Path, damage: str) -> None:
 def _make(path: Path, contents: Contents) -> None:
     folder, partial = path.parent, path.with_suffix(".partial")
     nbytes = contents.expected_bytes() + cache_file.header_bytes(contents.layers)
-    limit = _limit_that_allows(folder, nbytes)
-    _make_room(folder, limit - nbytes)
+    limit = _limit_that_allows(nbytes)
+    _make_room(limit - nbytes)
     if (free := shutil.disk_usage(folder).free) < nbytes:
         raise OSError(errno.ENOSPC, f"they take {format_size(nbytes)}, and its disk has only {format_size(free)} free")
     try:
         with contextlib.closing(contents.make()) as tensors:
             cache_file.write(partial, contents.layers, tensors)
         # Packed weights may come out larger than was expected.
-        if not _make_room(folder, limit - partial.stat().st_size, sparing=partial):
+        if not _make_room(limit - partial.stat().st_size, sparing=partial):
             logger.warning("Spillway: the cache exceeds %s for now, since its files are in use.", format_size(limit))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+    label_file(path).write_text(contents.label, encoding="utf-8", errors="replace")
     _receipt(path).write_bytes(repr(file_version(path)).encode())
 
 
-def _limit_that_allows(folder: Path, nbytes: int) -> int:
-    limit = parse_size(os.environ.get(LIMIT_VARIABLE) or None, LIMIT_VARIABLE).resolve(shutil.disk_usage(folder).total)
+def _limit_that_allows(nbytes: int) -> int:
+    size = parse_size(os.environ.get(LIMIT_VARIABLE) or None, LIMIT_VARIABLE)
+    limit = size.resolve(shutil.disk_usage(weights_folder()).total)
     limit = _DEFAULT_LIMIT if limit is None else limit
     if nbytes > limit:
         raise ValueError(
@@ -130,21 +178,12 @@ def _limit_that_allows(folder: Path, nbytes: int) -> int:
     return limit
 
 
-def _make_room(folder: Path, most_bytes: int, sparing: Path | None = None) -> bool:
+def _make_room(most_bytes: int, sparing: Path | None = None) -> bool:
     """Returns whether the other files now take no more than that."""
-    own = (path for path in folder.iterdir() if _OWN_FILE.fullmatch(path.name) and path != sparing)
-    sizes = {path: path.stat().st_size for path in own}
+    sizes = {path: path.stat().st_size for path in own_files() if path != sparing}
     held = sum(sizes.values())
-    for path in sorted(sizes, key=_last_used):
+    for path in sorted(sizes, key=last_used):
         # There is one writer at a time, so a partial file is what a crash left.
-        if held > most_bytes or path.suffix == ".partial":
-            with contextlib.suppress(PermissionError):  # Windows keeps a file that is mapped.
-                path.unlink(missing_ok=True)
-                held -= sizes[path]
-                _receipt(path).unlink(missing_ok=True)
+        if (held > most_bytes or path.suffix == ".partial") and delete(path):
+            held -= sizes[path]
     return held <= most_bytes
-
-
-def _last_used(path: Path) -> int:
-    receipt = _receipt(path)
-    return receipt.stat().st_mtime_ns if path.suffix != ".partial" and receipt.exists() else 0

@@ -32,6 +32,7 @@ class Work(NamedTuple):
 
     settings: str  # All that the result depends on, beside the sources.
     activity: str  # For the log.
+    label: str  # For the list of what the cache holds.
     expected_bytes: Callable[[str], int]
     encode: Callable[[str, Scope], Parts]
     workers: int
@@ -43,7 +44,8 @@ def encoded_parts(
     """Each source's parts, on the cached file's map."""
     job = _Job(sources, work, device, scope)
     parts: dict[str, dict[str, torch.Tensor]] = {name: {} for name in sources}
-    for key, tensor in cached(job.key(), Contents(list(sources), job.expected_bytes, job.encode), scope).items():
+    contents = Contents(work.label, list(sources), job.expected_bytes, job.encode)
+    for key, tensor in cached(job.key(), contents, scope).items():
         name, _, part = key.rpartition(".")
         parts[name][part] = tensor
     return parts

@@ -58,8 +58,9 @@ def encoded_layers(
     def expected_bytes(name: str) -> int:
         return encoding.encoded_bytes(_shape(sources[name]))
 
+    label = f"{model_name}, {encoding.name}"
     # The search keeps the card busy, and takes all the scratch that a budget counts.
-    work = Work(repr(encoding), f"quantizing {model_name}", expected_bytes, quantize, workers=1)
+    work = Work(repr(encoding), f"quantizing {model_name}", label, expected_bytes, quantize, workers=1)
     parts = encoded_parts(sources, work, device, scope)
     with torch.inference_mode(False):
         return {

@@ -33,6 +33,8 @@ _FEWEST_TILES, _MOST_TILES = 128, 8192
 class LosslessPacking:
     """Its one part is named after its scheme."""
 
+    name = "lossless"
+
     def takes(self, dtype: torch.dtype) -> bool:
         return dtype in SCHEMES
 

@@ -28,6 +28,10 @@ class MarlinEncoding:
     bits: int
     group_size: int  # 0 is one group for each output.
 
+    @property
+    def name(self) -> str:
+        return f"int{self.bits}"
+
     @functools.cached_property
     def format(self) -> Format:
         return Format(self.bits, self.group_size)

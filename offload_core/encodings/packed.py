@@ -29,6 +29,7 @@ class Packed:
         # An inference tensor would have to be copied to carry `requires_grad`.
         self._empty = torch.inference_mode(False)(empty) if stored.requires_grad else empty
         self._decode, working_bytes = packing.decoder(parts, bulk.numel(), dtype, device)
+        self.packing = packing
         self.dtype = dtype
         self.is_cast = dtype != bulk.dtype
         self.tensors = [*parts.values(), *(part for part in own_parts if part is not bulk)]

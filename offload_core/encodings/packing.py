@@ -28,6 +28,7 @@ def packed_weights(
     work = Work(
         repr((packing, dtypes)),
         f"packing {model_name}",
+        f"{model_name}, {packing.name}",
         lambda name: packing.expected_bytes(bulks[name], dtypes[name]),
         lambda name, worker_scope: packing.encode(bulks[name], dtypes[name], device, worker_scope),
         _WORKERS,

@@ -13,11 +13,11 @@ class Choice(NamedTuple):
 
 
 UNENCODED = "as stored"
-LOSSLESS, INT8 = LosslessPacking(), MarlinEncoding(bits=8, group_size=64)
+LOSSLESS = LosslessPacking()
 ENCODINGS = {
     UNENCODED: Choice(),
     "lossless": Choice(packing=LOSSLESS),
-    "int8": Choice(quantizing=INT8),
+    "int8": Choice(quantizing=MarlinEncoding(bits=8, group_size=64)),
     "int4": Choice(quantizing=MarlinEncoding(bits=4, group_size=64)),
 }
 

@@ -82,6 +82,11 @@ class HostMemory:
     def disk_bytes(self) -> int:
         return sum(source.nbytes - source.private_bytes for source, tier in self._tiers.items() if tier is Tier.DISK)
 
+    def keeps_in_ram(self, weight: Weight) -> bool:
+        """Safe from any thread."""
+        source = weight.sources[0]
+        return self._tiers.get(source, Tier.DISK) is not Tier.DISK or 2 * source.private_bytes > source.nbytes
+
     def prepare(self, traffic: Traffic) -> None:
         """Start reading what the coming step needs first."""
         changed, self._traffic = traffic != self._traffic, traffic

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..sizes import AUTO, GIB, MIB, Size
-from ..system_ram import system_ram
+from ..system_ram import Ram, system_ram
 from .locked_pages import Tally, locked_by_all_models
 from .stager import SMALLEST_RING
 
@@ -36,6 +36,11 @@ def headroom(total_bytes: int) -> int:
     return min(max(2 * GIB, total_bytes // 10), total_bytes // 4)
 
 
+def unlocked_available(ram: Ram) -> int:
+    """Linux goes on counting a file's locked pages as cache that it could reclaim."""
+    return ram.available - (locked_by_all_models(in_files_only=True) if sys.platform == "linux" else 0)
+
+
 class RamShare:
     def __init__(self, tally: Tally) -> None:
         self.budget: Size = AUTO
@@ -46,10 +51,8 @@ class RamShare:
 
     def room(self, model_bytes: int, private_bytes: int) -> Room:
         ram, locked, host = system_ram(), self._tally.nbytes(), self.host_ram()
-        # Linux goes on counting a file's locked pages as cache that it could reclaim.
-        available = ram.available - (locked_by_all_models(in_files_only=True) if sys.platform == "linux" else 0)
         margin = max(headroom(ram.total), host.wanted_free_bytes + headroom(ram.total) // 2)
-        usable = available + locked + private_bytes - margin
+        usable = unlocked_available(ram) + locked + private_bytes - margin
         # Available memory wanders, and following it would lock and unlock weights for nothing.
         if self._usable is None or abs(usable - self._usable) > headroom(ram.total) // 4:
             self._usable = usable

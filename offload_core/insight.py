@@ -1,0 +1,58 @@
+"""Looks into an engine from any thread. It takes no lock, so it never waits for a step or holds one up."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from .encodings.table import UNENCODED
+from .encodings.tensor import EncodedWeight
+from .engine import Engine
+from .outlook import Basis, Forecasts, Outlook
+from .weight import Weight
+
+
+class Place(Enum):
+    VRAM = "vram"
+    RAM = "ram"
+    DISK = "disk"  # In its file, and not planned to be in RAM. The system may cache it all the same.
+
+
+class Layer(NamedTuple):
+    name: str
+    nbytes: int
+    place: Place
+
+
+class Insight:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._latest: Forecasts | None = None
+
+    def encoding(self) -> str:
+        for weight in self._engine.parameters.managed:
+            if isinstance(weight.stored, EncodedWeight):
+                return weight.stored.form.encoding.name
+            if weight.packed is not None:
+                return weight.packed.packing.name
+        return UNENCODED
+
+    def layers(self) -> list[Layer]:
+        """In running order once that is known, and then those that have not run."""
+        weights = dict.fromkeys([*self._engine.tracer.order, *self._engine.parameters.managed])
+        return [Layer(weight.name, weight.layout.data_bytes, self._place(weight)) for weight in weights]
+
+    def outlook(self) -> Outlook | None:
+        """None until a step of this workload, other than its first, has been timed."""
+        engine, forecasts = self._engine, self._latest
+        profile = engine.tracer.best_profile()
+        if profile is None:
+            return None
+        if forecasts is None or forecasts.profile is not profile:
+            residents = engine.residents
+            basis = Basis(profile, residents.by_rank, engine.placement.fixed_bytes, residents.vbar.page_bytes)
+            forecasts = self._latest = Forecasts(basis)
+        return Outlook.after(engine.tracer.stats, forecasts, engine.placement.allowed_bytes)
+
+    def _place(self, weight: Weight) -> Place:
+        if self._engine.residents.is_loaded(weight):
+            return Place.VRAM
+        return Place.RAM if self._engine.host.keeps_in_ram(weight) else Place.DISK

@@ -1,0 +1,75 @@
+"""What limits a model's step, and what another budget or encoding would give."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from .encodings.estimates import estimated_sizes
+from .encodings.table import ENCODINGS
+from .planner.forecast import Forecast, Point, SlowSource, WeightSize, curve, point_at
+from .planner.step_model import Profile
+from .report import RunStats
+from .weight import Weight
+
+# By how much a step must exceed its compute, or its forecast, before something else is blamed.
+_NOTICEABLE = 1.1
+
+
+class Limit(Enum):
+    COMPUTE = "compute"
+    LINK = "link"
+    STAGING = "staging"  # The link waits for weights that are not in locked RAM.
+    DISK = "disk"
+
+
+class Basis(NamedTuple):
+    """A traced step, and the model as it then was."""
+
+    profile: Profile
+    by_rank: Sequence[Weight]
+    fixed_bytes: int
+    page_bytes: int
+
+
+class Forecasts:
+    """One for each encoding that would make the model smaller, and under None for the model as it is."""
+
+    def __init__(self, basis: Basis) -> None:
+        self.profile, weights, fixed_bytes, page_bytes = basis
+        sizes = [WeightSize(weight.wire.nbytes, weight.layout.nbytes) for weight in weights]
+        self.own = Forecast(self.profile, sizes, fixed_bytes, page_bytes)
+        self.encoded: dict[str, Forecast] = {}
+        for name, choice in ENCODINGS.items():
+            if estimate := estimated_sizes(weights, choice):
+                self.encoded[name] = Forecast(self.profile, estimate.sizes, fixed_bytes + estimate.scratch, page_bytes)
+
+
+@dataclass(frozen=True)
+class Outlook:
+    forecasts: Forecasts
+    budget_bytes: int
+    limit: Limit
+    slow: SlowSource | None
+
+    @classmethod
+    def after(cls, run: RunStats, forecasts: Forecasts, budget_bytes: int) -> "Outlook":
+        expected, measured = forecasts.own.at(budget_bytes), run.step_seconds or 0.0
+        slow_bytes = run.disk_bytes_per_step or run.staged_bytes_per_step
+        if slow_bytes and measured > _NOTICEABLE * expected.seconds:
+            slow_bytes = min(slow_bytes, expected.streamed_bytes) or slow_bytes
+            slow = SlowSource(max(0, expected.streamed_bytes - slow_bytes), slow_bytes / measured)
+            return cls(forecasts, budget_bytes, Limit.DISK if run.disk_bytes_per_step else Limit.STAGING, slow)
+        waits = expected.seconds > _NOTICEABLE * forecasts.own.compute_seconds
+        return cls(forecasts, budget_bytes, Limit.LINK if waits else Limit.COMPUTE, None)
+
+    def point(self, more_bytes: int = 0) -> Point:
+        return point_at(self.forecasts.own, self.budget_bytes + more_bytes, self.slow)
+
+    def seconds_by_encoding(self) -> dict[str, float]:
+        """In the same budget. Decoding is left out: it adds a few percent to the compute."""
+        encoded = self.forecasts.encoded.items()
+        return {name: point_at(forecast, self.budget_bytes, self.slow).seconds for name, forecast in encoded}
+
+    def curve(self) -> tuple[list[Point], Point]:
+        return curve(self.forecasts.own, self.slow)

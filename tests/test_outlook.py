@@ -1,0 +1,154 @@
+"""What limits a step, what a remedy would give, and how the log and the panel say it."""
+
+import logging
+import re
+import time
+
+import pytest
+import torch
+from core_support import Stack
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spillway.offload_core import offload
+from spillway.offload_core.advice import link_advice, verdict
+from spillway.offload_core.backends import cpu
+from spillway.offload_core.hosted import Hosted
+from spillway.offload_core.insight import Place
+from spillway.offload_core.outlook import Basis, Forecasts, Limit, Outlook
+from spillway.offload_core.planner.forecast import Forecast, SlowSource, WeightSize, curve
+from spillway.offload_core.planner.step_model import Profile, Use
+from spillway.offload_core.report import RunStats
+from spillway.offload_core.sizes import MIB
+
+BUDGET = 4 * MIB
+
+
+def after_a_run(weights="as stored", vram=BUDGET, device="cpu", steps=2, watched=False):
+    torch.manual_seed(0)
+    model = Stack(256, 24).requires_grad_(False).bfloat16()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.normal_(std=0.02)
+    handle = offload(model, device, vram=vram, weights=weights)
+    Hosted(handle).time_runs_while(lambda: watched)
+    with handle.run():
+        for _ in range(steps):
+            model(torch.ones(256, device=device).bfloat16())
+    return handle
+
+
+def outlook(handle, compute_seconds=0.1, **run):
+    """With made-up times, in which the copies of a step take a second."""
+    engine = handle._engine
+    uses = [
+        Use(engine.residents.rank[each], 0, compute_seconds / len(engine.tracer.order)) for each in engine.tracer.order
+    ]
+    profile = Profile(uses, handle.report().streamed_bytes_per_step)
+    basis = Basis(profile, engine.residents.by_rank, engine.placement.fixed_bytes, engine.residents.vbar.page_bytes)
+    return Outlook.after(RunStats(**run), Forecasts(basis), BUDGET)
+
+
+@pytest.fixture
+def streamed():
+    return after_a_run()
+
+
+def test_a_slow_link_is_named_in_the_runs_line(monkeypatch, caplog):
+    copy_now = cpu._move
+    monkeypatch.setattr(cpu, "_move", lambda *job: time.sleep(0.003) or copy_now(*job))
+    with caplog.at_level(logging.INFO):
+        after_a_run()
+    assert re.search(r"waiting for weights\. The link is the limit.*lossless.*int8", caplog.text)
+
+
+def test_the_estimates_follow_what_the_encodings_really_stream(streamed):
+    expected, as_stored = outlook(streamed), streamed.report().streamed_bytes_per_step
+    assert expected.point().seconds == pytest.approx(1, 0.05)
+    assert re.findall(r"(\w+) about", link_advice(expected)) == ["lossless", "int8"]
+    smaller = {"lossless": ["int8", "int4"], "int8": ["int4"], "int4": []}
+    assert [*expected.seconds_by_encoding()] == [*smaller]
+    for name, seconds in expected.seconds_by_encoding().items():
+        encoded = after_a_run(name)
+        assert seconds == pytest.approx(max(0.1, encoded.report().streamed_bytes_per_step / as_stored), 0.15)
+        assert encoded._insight.encoding() == name
+        if encoded.report().streamed_bytes_per_step:
+            assert [*outlook(encoded).seconds_by_encoding()] == smaller[name]
+
+
+def test_another_budget_streams_what_was_forecast(streamed):
+    forecast = outlook(streamed).point(more_bytes=2 * MIB)
+    assert forecast.streamed_bytes == after_a_run(vram=BUDGET + 2 * MIB).report().streamed_bytes_per_step
+    assert forecast.seconds < 0.9
+
+
+def test_each_limit_has_its_verdict(streamed):
+    link, compute = outlook(streamed), outlook(streamed, compute_seconds=3)
+    assert re.fullmatch(
+        r"Bound by the link: expect a step of 0\.10 s with 2 GB more, 0\.[56]\d s with lossless or .* with int4\.",
+        verdict(link),
+    )
+    assert verdict(compute) == "Bound by compute: expect the same 3.00 s a step with 2 GB more, lossless or int4."
+    assert link_advice(compute) == link_advice(None) == ""
+    assert link_advice(outlook(streamed, compute_seconds=0.82)).count("about 1.2 x") == 2
+    staged = {"staged_bytes_per_step": link.point().streamed_bytes}
+    assert outlook(streamed, step_seconds=1.05, **staged).limit is Limit.LINK
+    assert "outside locked RAM" in verdict(outlook(streamed, step_seconds=2, **staged))
+
+
+def test_only_the_bytes_that_do_not_fit_in_ram_are_as_slow_as_the_disk(streamed):
+    disk = outlook(streamed, step_seconds=10, staged_bytes_per_step=4 * MIB, disk_bytes_per_step=2 * MIB)
+    assert (verdict(disk).startswith("Bound by the disk: "), link_advice(disk)) == (True, "")
+    assert disk.point().seconds == pytest.approx(10)
+    assert disk.point(more_bytes=MIB).seconds == pytest.approx(5, 0.3)
+    assert disk.point(more_bytes=3 * MIB) == outlook(streamed).point(more_bytes=3 * MIB)
+
+
+@given(
+    st.lists(st.integers(1, 1000), min_size=1, max_size=40),
+    st.floats(0.001, 100),
+    st.none() | st.builds(SlowSource, st.integers(0, 5000), st.floats(1, 1000)),
+)
+def test_the_curve_runs_from_the_smallest_budget_to_full_speed(sizes, seconds_each, slow):
+    profile = Profile([Use(rank, 0, seconds_each) for rank in range(len(sizes))], link_bytes_per_second=100)
+    forecast = Forecast(profile, [WeightSize(size, size) for size in sizes], fixed_bytes=7, page_bytes=16)
+    (points, enough), compute = curve(forecast, slow), seconds_each * len(sizes)
+    budgets = [point.budget_bytes for point in points]
+    assert budgets == sorted(set(budgets))
+    assert max(sizes) + 7 <= budgets[0] < max(sizes) + 7 + 16
+    assert points[-1][1:] == (pytest.approx(compute), 0)
+    assert all(point.seconds >= 0.999 * max(compute, point.streamed_bytes / 100 - max(sizes) / 100) for point in points)
+    assert enough == next(point for point in points if point.seconds <= 1.02 * forecast.compute_seconds)
+
+
+@pytest.mark.parametrize("route", ["direct", "staged"])
+def test_a_streamed_model_has_an_outlook_after_its_second_step(device, monkeypatch, route):
+    monkeypatch.setenv("SPILLWAY_HOST_ROUTE", route)
+    assert after_a_run(device=device, vram="8 MB", steps=1)._insight.outlook() is None
+    handle = after_a_run(device=device, vram="8 MB")
+    assert handle._insight.outlook().point().seconds > 0
+    assert handle._insight.outlook().forecasts is handle._insight.outlook().forecasts
+
+
+def test_a_resident_model_is_timed_only_while_it_is_watched(device):
+    unwatched, watched = (after_a_run(vram="auto", device=device, steps=4, watched=each) for each in (False, True))
+    assert (unwatched.report().step_seconds, unwatched._insight.outlook()) == (None, None)
+    assert watched.report().step_seconds > 0
+    assert watched._insight.outlook().limit is Limit.COMPUTE
+    assert watched._insight.outlook().curve()[0][0].streamed_bytes > 0
+
+
+def test_layers_are_listed_in_running_order_with_their_place(mapped, device):
+    model, _, x = mapped
+    model.forward = lambda x: torch.nn.Sequential(*reversed(model.blocks))(x)
+    handle = offload(model, device, vram=sum(each.nbytes for each in model.parameters()) // 2)
+    model(x)
+    model(x)
+    layers, report = handle._insight.layers(), handle.report()
+    blocks = [int(layer.name.split(".")[1]) for layer in layers if layer.name.startswith("blocks.")]
+    assert blocks == sorted(blocks, reverse=True)
+    assert sum(layer.nbytes for layer in layers if layer.place is Place.RAM) == report.streamed_bytes_per_step
+    assert 0.9 * report.resident_bytes < sum(layer.nbytes for layer in layers if layer.place is Place.VRAM)
+    handle.free_vram()
+    handle.free_ram()
+    assert {layer.place for layer in handle._insight.layers()} == {Place.DISK}

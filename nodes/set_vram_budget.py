@@ -41,6 +41,17 @@ class SetVRAMBudget(io.ComfyNode):
         )
 
     @classmethod
+    def validate_inputs(
+        cls, vram: str | None = None, keep_free: str | None = None, ram: str | None = None
+    ) -> bool | str:
+        """A linked-in size is None here, and is checked when the node runs."""
+        try:
+            Budget.parse(vram, keep_free, ram)
+        except ValueError as error:
+            return str(error)
+        return True
+
+    @classmethod
     def fingerprint_inputs(cls, **_: object) -> int:
         """A stock loader does not notice that its file has changed, so this node must."""
         return times_spoilt(None)

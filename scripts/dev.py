@@ -12,6 +12,7 @@ import venv
 from collections.abc import Callable
 from pathlib import Path
 
+from testbed.browsers import installed_chromium
 from testbed.paths import CHECKOUT, DEV, HOST_PACKAGES, USUAL_HOST, comfyui_path, copy_pack, fetched_host, host_version
 
 TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
@@ -98,7 +99,19 @@ def lint(arguments: list[str]) -> None:
         run("-m", "mypy", *settings, "--package=spillway", "--package=testbed", *tools, cwd=Path(scratch))
 
 
+def install_browser() -> None:
+    if installed_chromium():
+        return
+    if sys.platform == "linux" and os.geteuid() == 0 and Path("/etc/debian_version").exists():
+        print("Installing Chromium", flush=True)
+        for command in (["update"], ["install", "--no-install-recommends", "chromium", "fonts-liberation"]):
+            subprocess.run(["apt-get", "-qq", *command], stdout=subprocess.DEVNULL, check=True)
+    else:
+        run("-m", "playwright", "install", "--only-shell", "chromium")
+
+
 def test(arguments: list[str]) -> None:
+    install_browser()
     # From tests/, the checkout is not on sys.path, where its `nodes` would shadow ComfyUI's.
     run("-m", "pytest", *arguments, cwd=CHECKOUT / "tests")
 

@@ -33,7 +33,7 @@ def imports(path):
         ("offload_core/**/*.py", (".offload_core", ".kernels"), set()),
         ("kernels/*.py", (".kernels",), set()),
         ("nodes/*.py", (".nodes", ".offload_core"), COMFYUI_PUBLIC),
-        ("nodes/host/*.py", (".nodes.host", ".offload_core"), {"comfy"}),
+        ("nodes/host/*.py", (".nodes.host", ".offload_core"), {"comfy", "nodes"}),
     ],
 )
 def test_import_rules(files, own_packages, of_comfyui):

@@ -1,5 +1,6 @@
 """A ComfyUI model under the engine. It lives on `patcher.model`, which all clones share."""
 
+import itertools
 import threading
 import weakref
 from collections import Counter
@@ -19,10 +20,13 @@ from .int8 import shorten_int8_layers
 from .neighbours import SetAside, unload_clones
 from .progress import watched_by_comfyui
 from .recipes import RecipeBook
-from .settings import Settings
+from .settings import Memory, Settings
 
 USE_STOCK = "or use a stock loader and no Spillway node for this model."
 
+watchers: set[str] = set()  # The clients that have the panel open.
+
+_ids = itertools.count(1)
 _models: weakref.WeakSet["OffloadedModel"] = weakref.WeakSet()
 _models_lock = threading.Lock()
 _spoilt: Counter[str | None] = Counter()
@@ -67,10 +71,12 @@ class OffloadedModel:
     ) -> None:
         """A diffusion model has no `compute_dtype` of its own, since a patch may change it."""
         shorten_int8_layers(model)
+        self.id = next(_ids)
         self.kind = kind
         self.name = name
         self.is_adopted = self.unload_was_put_off = self._is_spoilt = False
         self.neighbours: SetAside | None = None  # For the length of a run.
+        self.asked_to_free: set[Memory] = set()
         self._dynamic = dynamic
         self._compute_dtype = compute_dtype
         self._packing: Packing | None = None
@@ -79,6 +85,21 @@ class OffloadedModel:
         self._start_engine(model, device)
         with _models_lock:
             _models.add(self)
+
+    @property
+    def is_running(self) -> bool:
+        return self.neighbours is not None
+
+    def free_as_asked(self) -> None:
+        """Safe from any thread. A running model would only load again, so it frees when its run ends."""
+        with self.engine.arbiter.lock:
+            asked = set() if self.is_running else self.asked_to_free.copy()
+            if Memory.VRAM in asked:
+                self.handle.free_vram()
+                comfy.model_management.soft_empty_cache()
+            if Memory.RAM in asked:
+                self.handle.free_ram()
+            self.asked_to_free -= asked
 
     def has_lost_a_file(self) -> bool:
         """It may be one in the cache."""
@@ -139,6 +160,7 @@ class OffloadedModel:
         self.handle = offload(model, device, name=self.name, entry=self.kind.network_of(model))
         self.engine = Hosted(self.handle)
         self.engine.leave_room_for(_ram_of_comfyui)
+        self.engine.time_runs_while(lambda: bool(watchers))
         self._device = device
         self._patches_id = None
         self.engine.set_recipes(self._recipes.for_patches(self.engine.stored(), {}, {}))

@@ -15,18 +15,20 @@ from .model import OffloadedModel
 from .neighbours import SetAside
 from .patcher import SpillwayPatcher
 from .progress import watched_by_comfyui
-from .settings import AfterUse
+from .settings import Memory
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+
+after_each_run: list[Callable[[OffloadedModel], None]] = []
 
 
 @contextlib.contextmanager
 def running(patcher: SpillwayPatcher, workload: Hashable, activation_bytes: int) -> Iterator[None]:
     """`workload` is what the activations mostly depend on. Their estimate stands until a step has measured them."""
     offloaded = patcher.offloaded
-    if offloaded.neighbours is not None:
+    if offloaded.is_running:
         yield
         return
     offloaded.follow_device(patcher)
@@ -34,14 +36,22 @@ def running(patcher: SpillwayPatcher, workload: Hashable, activation_bytes: int)
     try:
         with offloaded.handle.run(watched_by_comfyui(), workload, activation_bytes):
             yield
+        _tell_listeners(offloaded)
     finally:
         offloaded.neighbours = None
         neighbours.put_back()
-        if patcher.settings.after_use is not AfterUse.KEEP or offloaded.unload_was_put_off:
-            offloaded.handle.free_vram()
-            comfy.model_management.soft_empty_cache()
-        if patcher.settings.after_use is AfterUse.FREE_VRAM_AND_RAM:
-            offloaded.handle.free_ram()
+        offloaded.asked_to_free |= patcher.settings.after_use.frees
+        if offloaded.unload_was_put_off:
+            offloaded.asked_to_free.add(Memory.VRAM)
+        offloaded.free_as_asked()
+
+
+def _tell_listeners(offloaded: OffloadedModel) -> None:
+    for listener in after_each_run:
+        try:
+            listener(offloaded)
+        except Exception:  # They only show things, which is never worth a finished run.
+            logger.exception("Spillway: could not show the outcome of %s in the page.", offloaded.name)
 
 
 def retrying(offloaded: OffloadedModel, attempt: Callable[[], Result]) -> Result:

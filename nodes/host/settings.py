@@ -7,10 +7,19 @@ from ...offload_core.allowance import Budget
 from ...offload_core.arbiter import Priority
 
 
+class Memory(Enum):
+    VRAM = "vram"
+    RAM = "ram"
+
+
 class AfterUse(Enum):
     KEEP = "keep"
     FREE_VRAM = "free vram"
     FREE_VRAM_AND_RAM = "free vram and ram"
+
+    @property
+    def frees(self) -> set[Memory]:
+        return {AfterUse.KEEP: set(), AfterUse.FREE_VRAM: {Memory.VRAM}}.get(self, set(Memory))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ HOST_PACKAGES = {
     "0.20.1": ("2.2.0", "d2e75736204b1f6e7eccd24a5e776ab8f7015c5be90355916348c0a974afc415"),
 }
 USUAL_HOST = "0.30.0"
-_PACK = ("__init__.py", "pyproject.toml", "kernels", "nodes", "offload_core", "example_workflows")
+_PACK = ("__init__.py", "pyproject.toml", "kernels", "nodes", "offload_core", "web", "example_workflows")
 
 
 def host_version() -> str:

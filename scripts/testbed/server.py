@@ -23,6 +23,7 @@ from .paths import comfyui_path, copy_pack
 Workflow = dict[str, dict[str, Any]]
 Answer = TypeVar("Answer")
 
+_ODD_NAME = "ComfyUI-Spillway 0.1"  # The pack's folder may have any name.
 _LONGEST_JOB_SECONDS = 3600
 _LONGEST_WAIT_SECONDS = 300  # Under pytest's limit, so that a hang is reported with the server's log.
 _EMPTY_JOB: Workflow = {
@@ -37,10 +38,10 @@ class JobError(RuntimeError):
 
 
 class Server:
-    def __init__(self, base_directory: Path, flags: Sequence[str] = ()) -> None:
+    def __init__(self, base_directory: Path, flags: Sequence[str] = (), pack: str = _ODD_NAME) -> None:
         self.base_directory = base_directory
         self.log_path = base_directory / "server.log"
-        copy_pack(base_directory / "custom_nodes" / "ComfyUI-Spillway 0.1")  # The folder may have any name.
+        copy_pack(base_directory / "custom_nodes" / pack)
         shutil.copytree(Path(__file__).parent / "stand_in_nodes", base_directory / "custom_nodes" / "stand_in_nodes")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]

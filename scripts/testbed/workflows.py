@@ -6,7 +6,7 @@ from typing import Any
 from .paths import CHECKOUT
 from .server import Workflow
 
-EXAMPLE = CHECKOUT / "example_workflows" / "flux_with_a_budget.json"
+EXAMPLE = CHECKOUT / "example_workflows" / "api" / "flux_with_a_budget.json"
 
 
 def inputs_of(workflow: Workflow, class_type: str) -> dict[str, Any]:

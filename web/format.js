@@ -1,0 +1,24 @@
+const KIB = 1024;
+const MIB = KIB * 1024;
+const GIB = MIB * 1024;
+
+/** Binary units, as the nodes read them. */
+export function size(bytes) {
+  if (!bytes) return "0";
+  if (bytes >= GIB) return `${(bytes / GIB).toFixed(1)} GB`;
+  return bytes >= MIB ? `${Math.round(bytes / MIB)} MB` : `${Math.ceil(bytes / KIB)} KB`;
+}
+
+export function time(seconds) {
+  return seconds >= 0.095 ? `${seconds.toFixed(2)} s` : `${Math.round(seconds * 1000)} ms`;
+}
+
+export function rate(bytesPerSecond) {
+  return `${(bytesPerSecond / 1e9).toFixed(1)} GB/s`;
+}
+
+const KINDS = { model: "Model", clip: "Text encoder", vae: "VAE" };
+
+export function kindName(kind) {
+  return KINDS[kind];
+}

@@ -1,0 +1,101 @@
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+import { poolBar } from "./bars.js";
+import { cacheSection } from "./cache.js";
+import { element, Part } from "./dom.js";
+import { ModelCard } from "./model_card.js";
+import { post } from "./server.js";
+
+function emptyState() {
+  return element(
+    "section",
+    { class: "spillway-card spillway-empty" },
+    element("h3", {}, "No model runs on Spillway yet"),
+    element(
+      "ol",
+      {},
+      element("li", {}, "Double-click the canvas and add Load With Offload in place of your model's loader."),
+      element("li", {}, "Or keep the loader, and put Set VRAM Budget after it."),
+      element("li", {}, "Run the workflow with this tab open."),
+    ),
+    element("p", {}, "Templates has four examples, under this pack's name."),
+  );
+}
+
+/** The sidebar tab. The server sends updates only while it can be seen. */
+export class Panel {
+  #pools = new Part("spillway-pools", ({ pools, models }) =>
+    pools.map((pool) => element("section", { class: "spillway-pool" }, ...poolBar({ pool, models }))),
+  );
+  #empty = emptyState();
+  #models = element("div", { class: "spillway-models" });
+  #cards = new Map();
+  #isOnScreen = false;
+  #wasWatching = false;
+  #requests = Promise.resolve();
+
+  constructor() {
+    this.#empty.hidden = true;
+    const cache = cacheSection((route) => this.#call(route));
+    const title = element("h2", {}, "Spillway");
+    this.root = element("div", { class: "spillway-panel" }, title, this.#pools.root, this.#empty, this.#models, cache);
+    api.addEventListener("spillway.snapshot", (event) => this.#show(event.detail));
+    // The first message on a new socket, and so also after the server has restarted.
+    api.addEventListener("feature_flags", () => this.#watch());
+    document.addEventListener("visibilitychange", () => this.#watch());
+    // The frontend does not call `destroy` when one custom tab gives way to another.
+    new IntersectionObserver((entries) => {
+      this.#isOnScreen = entries.at(-1).isIntersecting;
+      this.#watch();
+    }).observe(this.root);
+  }
+
+  showIn(container) {
+    if (this.root.parentNode !== container) container.replaceChildren(this.root);
+  }
+
+  #watch() {
+    // One after another, so that closing and opening in quick succession cannot end as closed.
+    this.#requests = this.#requests.then(async () => {
+      const watching = this.#isOnScreen && !document.hidden;
+      if (!api.clientId || !(watching || this.#wasWatching)) return;
+      this.#wasWatching = watching;
+      const snapshot = await this.#call("watch", { client_id: api.clientId, watching });
+      if (watching && snapshot) this.#show(snapshot);
+    });
+  }
+
+  async #call(route, body) {
+    try {
+      return await post(route, body);
+    } catch (error) {
+      app.extensionManager.toast.add({ severity: "warn", summary: "Spillway", detail: error.message, life: 6000 });
+    }
+  }
+
+  async #free(id, memory) {
+    const snapshot = await this.#call("free", { id, memory });
+    if (snapshot) this.#show(snapshot);
+  }
+
+  #show({ pools, models }) {
+    this.#pools.show({ pools, models: models.map(({ id, name, kind }) => ({ id, name, kind })) });
+    this.#empty.hidden = models.length > 0;
+    // Ids start again with the server, so they alone do not tell that a card is still the same model's.
+    const byKey = new Map(models.map((model) => [JSON.stringify([model.id, model.name]), model]));
+    for (const [key, card] of this.#cards) {
+      if (byKey.has(key)) continue;
+      card.root.remove();
+      this.#cards.delete(key);
+    }
+    for (const [key, model] of byKey) {
+      if (!this.#cards.has(key)) {
+        const card = new ModelCard(model, (memory) => this.#free(model.id, memory));
+        // The diffusion model is what users come to see.
+        this.#models[model.kind === "model" ? "prepend" : "append"](card.root);
+        this.#cards.set(key, card);
+      }
+      this.#cards.get(key).show(model);
+    }
+  }
+}

@@ -1,0 +1,27 @@
+// The entry point. ComfyUI loads every module in this folder, so the others do nothing until they are called.
+import { app } from "../../scripts/app.js";
+import { element } from "./dom.js";
+import { addOutcome, listenForOutcomes } from "./outcomes.js";
+import { Panel } from "./panel.js";
+
+app.registerExtension({
+  name: "Spillway",
+
+  setup() {
+    document.head.append(element("link", { rel: "stylesheet", href: new URL("spillway.css", import.meta.url) }));
+    listenForOutcomes();
+    const panel = new Panel();
+    app.extensionManager.registerSidebarTab({
+      id: "spillway",
+      icon: "pi pi-gauge",
+      title: "Spillway",
+      tooltip: "Spillway: memory and speed",
+      type: "custom",
+      render: (container) => panel.showIn(container),
+    });
+  },
+
+  nodeCreated(node) {
+    if (node.comfyClass?.startsWith("Spillway")) addOutcome(node);
+  },
+});

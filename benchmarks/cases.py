@@ -10,6 +10,7 @@ PACKING, LOSSLESS = "Spillway lossless, first load", "Spillway lossless"
 ROUTES = {SPILLWAY: "direct", PACKING: "direct", LOSSLESS: "direct", PINNED: "pinned", STAGED: "staged"}
 FLAGS = {MMGP: ["--disable-dynamic-vram"], FAST_DISK: ["--fast-disk"]}
 STAGED_RAM = "2 GB"
+UNCHANGED, MORE_VRAM, ALL_IN_VRAM = "no change", "2 GB more", "all in VRAM"
 TEXT_TOKENS = 512
 STEPS = 10
 STEPS_TIMED = 7  # The last ones. Every contender has settled by then.
@@ -45,6 +46,7 @@ EXACT = (*BOTH, LOSSLESS)
 # The first case also gives the load time and the private RAM, so it meets each process fresh.
 CASES = (
     Case("bf16", "flux", IMAGES, (*EXACT, PACKING, MMGP, PINNED, STAGED, FAST_DISK), free_gib=8, resident_case="fits"),
+    Case("2-gb-more", "flux", IMAGES, (SPILLWAY,), free_gib=10, resident_case="fits"),
     Case("lora", "flux", IMAGES, EXACT, free_gib=8, lora=True, resident_case="lora-fits"),
     Case("int8", "flux-int8", IMAGES, BOTH, free_gib=6, resident_case="int8-fits"),
     Case("wan", "wan", VIDEO, (SPILLWAY,), vram="2 GB", resident_case="wan-fits"),
@@ -65,6 +67,19 @@ CASES = (
     Case("budget", "flux", SMALLEST_IMAGE, (SPILLWAY,), vram="4 GB", counts_memory=True),
     Case("disk", "flux", SMALLEST_IMAGE, (STAGED,), free_gib=8, from_disk=True, steps=4),
 )
+# For a case, the case and contender that measure each of its predictions.
+MEASURED_BY = {
+    "bf16": {
+        UNCHANGED: ("bf16", SPILLWAY),
+        MORE_VRAM: ("2-gb-more", SPILLWAY),
+        ALL_IN_VRAM: ("fits", SPILLWAY),
+        "lossless": ("bf16", LOSSLESS),
+        "int4": ("marlin-int4", SPILLWAY),
+    },
+    "lora": {UNCHANGED: ("lora", SPILLWAY), "lossless": ("lora", LOSSLESS), "int4": ("marlin-int4-lora", SPILLWAY)},
+    "int8": {UNCHANGED: ("int8", SPILLWAY)},
+    "wan": {UNCHANGED: ("wan", SPILLWAY)},
+}
 
 
 @dataclass
@@ -81,3 +96,4 @@ class Result:
     link_bytes_per_second: float | None = None
     read_bytes_per_second: float | None = None  # Of the page cache or the disk, for the staged route.
     report: dict[str, Any] = field(default_factory=dict)
+    predicted_seconds: dict[str, float] = field(default_factory=dict)  # What the panel expects of each change.

@@ -19,12 +19,27 @@ import comfy.sample
 import comfy.sd
 import comfy.utils
 import torch
-from cases import LOSSLESS, MMGP, PACKING, ROUTES, STAGED, STAGED_RAM, TEXT_TOKENS, Case, Result
+from cases import (
+    ALL_IN_VRAM,
+    LOSSLESS,
+    MMGP,
+    MORE_VRAM,
+    PACKING,
+    ROUTES,
+    STAGED,
+    STAGED_RAM,
+    TEXT_TOKENS,
+    UNCHANGED,
+    Case,
+    Result,
+)
 
 from spillway.nodes.host.loading import load_with_offload
 from spillway.nodes.set_vram_budget import SetVRAMBudget
+from spillway.offload_core.advice import MORE_BYTES
 from spillway.offload_core.cache_folder import CACHE_VARIABLE
 from spillway.offload_core.encodings.table import UNENCODED
+from spillway.offload_core.outlook import Outlook
 from spillway.offload_core.ram import share
 from spillway.offload_core.ram.host_memory import ROUTE_VARIABLE
 from spillway.offload_core.sizes import parse_size
@@ -142,9 +157,17 @@ def _sample(model: Any, contender: str, case: Case, size: str, started: float, f
         private_ram_bytes=private_ram(),
         vram_drop_bytes=max(drops),
         report=dataclasses.asdict(model.offloaded.handle.report()) if contender in ROUTES else {},
+        predicted_seconds=_predictions(model.offloaded.engine.insight.outlook()) if contender in ROUTES else {},
     )
     _finish_node()
     return outcome
+
+
+def _predictions(outlook: Outlook | None) -> dict[str, float]:
+    if outlook is None:
+        return {}
+    points = {UNCHANGED: outlook.point(), MORE_VRAM: outlook.point(MORE_BYTES), ALL_IN_VRAM: outlook.curve()[0][-1]}
+    return {change: point.seconds for change, point in points.items()} | outlook.seconds_by_encoding()
 
 
 def _finish_node() -> None:

@@ -63,7 +63,7 @@ def experts(folder: Path, small: bool) -> str:
 def mixed(folder: Path, count: int) -> str:
     rows = []
     # With its default cache ComfyUI keeps every job's outputs, which would hide or pass for a leak.
-    with _server(folder, "--cache-lru", "60") as server:
+    with fresh_server(folder, "--cache-lru", "60") as server:
         jobs = MixedJobs(server, "tiny-flux.safetensors", "tiny-lora.safetensors", "all-in-one.safetensors")
         for done in range(1, count + 1):
             jobs.run_one()
@@ -94,7 +94,7 @@ def _compared(title: str, folder: Path, contenders: dict[str, _Change], jobs: Se
 
 
 def _timed(folder: Path, jobs: Sequence[Workflow], warm_up: int) -> _Outcome:
-    with _server(folder) as server:
+    with fresh_server(folder) as server:
         for job in jobs[:warm_up]:
             server.run(job)
         started, peak = time.perf_counter(), 0
@@ -108,7 +108,7 @@ def _timed(folder: Path, jobs: Sequence[Workflow], warm_up: int) -> _Outcome:
 
 
 @contextlib.contextmanager
-def _server(folder: Path, *flags: str) -> Iterator[Server]:
+def fresh_server(folder: Path, *flags: str) -> Iterator[Server]:
     os.environ[CACHE_VARIABLE] = str(folder / "cache")
     with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
         paths = Path(scratch) / "model_paths.yaml"

@@ -15,7 +15,10 @@ _EXPERT_BLOCKS = 20
 def write_models(folder: Path, case: str, small: bool) -> None:
     tiny_flux = checkpoints.flux_shapes(hidden=512, double=1, single=2, text_width=768)
     wan = checkpoints.wan_shapes(256, 512, 2) if small else checkpoints.wan_shapes(blocks=_EXPERT_BLOCKS)
+    # An update's cost goes by the count of layers, so even the small one has them all.
+    deep_flux = checkpoints.flux_shapes(hidden=128) if small else checkpoints.flux_shapes()
     contents = {
+        "panel": {"narrow-flux" if small else "flux": random_weights(deep_flux, torch.bfloat16)},
         "prompts": {
             "flux": random_weights(tiny_flux if small else checkpoints.flux_shapes(), torch.bfloat16),
             "clip-l": random_weights(companions.clip_l_shapes(), torch.float16),

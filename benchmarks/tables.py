@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
-from cases import DEFAULT, FAST_DISK, LOSSLESS, MMGP, PINNED, SPILLWAY, STAGED, STEPS_TIMED, Case, Result
+from cases import DEFAULT, FAST_DISK, LOSSLESS, MEASURED_BY, MMGP, PINNED, SPILLWAY, STAGED, STEPS_TIMED, Case, Result
 
 _MIB, _GIB = 1 << 20, 1 << 30
 _ROUTE_CONTENDERS = (SPILLWAY, PINNED, DEFAULT, FAST_DISK, STAGED)
@@ -37,6 +37,7 @@ def render(cases: Sequence[Case], results: Sequence[Result]) -> str:
             ["Encoding", "Size", "Step", "Over stock-bf16", "Weights", "Streamed", "Quantizing", "To first step"],
             [*_encoding_rows(cases, found)],
         ),
+        (["Predicted from", "Size", "Change", "Predicted", "Measured", "Error"], [*_prediction_rows(found)]),
         ([f"Case {cases[0].name}", "Load to end of first step", "Private RAM"], [*loads]),
         (["Budget", "Peak by Spillway's count", "Drop in the driver's free memory"], [*budgets]),
     ]
@@ -117,6 +118,15 @@ def _encoding_rows(cases: Sequence[Case], found: dict[tuple[str, str, str], Resu
                         for seconds in (result.encoding_seconds, result.first_step_seconds)
                     ),
                 ]
+
+
+def _prediction_rows(found: dict[tuple[str, str, str], Result]) -> Iterator[list[str]]:
+    for basis in (result for result in found.values() if result.contender == SPILLWAY):
+        for change, (case, contender) in MEASURED_BY.get(basis.case, {}).items():
+            predicted, result = basis.predicted_seconds.get(change), found.get((case, basis.size, contender))
+            if predicted and result:
+                seconds = (f"{each:.3f}" for each in (predicted, _median(result)))
+                yield [basis.case, basis.size, change, *seconds, f"{predicted / _median(result) - 1:+.1%}"]
 
 
 def _disk_rows(cases: Sequence[Case], results: Sequence[Result]) -> Iterator[list[str]]:

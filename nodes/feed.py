@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 EVENT = "spillway.snapshot"
 # Each takes the GIL from the sampler for a few milliseconds.
-SECONDS_BETWEEN_UPDATES = 1.0
+SECONDS_BETWEEN_UPDATES = 2.0
 
 
 class Feed:

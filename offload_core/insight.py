@@ -7,6 +7,7 @@ from .encodings.table import UNENCODED
 from .encodings.tensor import EncodedWeight
 from .engine import Engine
 from .outlook import Basis, Forecasts, Outlook
+from .report import RunStats
 from .weight import Weight
 
 
@@ -26,6 +27,7 @@ class Insight:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._latest: Forecasts | None = None
+        self._timed_run = RunStats()
 
     def encoding(self) -> str:
         for weight in self._engine.parameters.managed:
@@ -43,14 +45,16 @@ class Insight:
     def outlook(self) -> Outlook | None:
         """None until a step of this workload, other than its first, has been timed."""
         engine, forecasts = self._engine, self._latest
-        profile = engine.tracer.best_profile()
+        profile = engine.tracer.profile_to_show()
         if profile is None:
             return None
         if forecasts is None or forecasts.profile is not profile:
             residents = engine.residents
             basis = Basis(profile, residents.by_rank, engine.placement.fixed_bytes, residents.vbar.page_bytes)
             forecasts = self._latest = Forecasts(basis)
-        return Outlook.after(engine.tracer.stats, forecasts, engine.placement.allowed_bytes)
+        if engine.tracer.stats.step_seconds is not None:  # A run starts with none.
+            self._timed_run = engine.tracer.stats
+        return Outlook.after(self._timed_run, forecasts, engine.placement.allowed_bytes)
 
     def _place(self, weight: Weight) -> Place:
         if self._engine.residents.is_loaded(weight):

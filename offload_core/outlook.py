@@ -14,6 +14,8 @@ from .weight import Weight
 
 # By how much a step must exceed its compute, or its forecast, before something else is blamed.
 _NOTICEABLE = 1.1
+# Fewer bytes than this say nothing of their source's rate.
+_SMALLEST_SLOW_SHARE = 0.02
 
 
 class Limit(Enum):
@@ -55,10 +57,9 @@ class Outlook:
     @classmethod
     def after(cls, run: RunStats, forecasts: Forecasts, budget_bytes: int) -> "Outlook":
         expected, measured = forecasts.own.at(budget_bytes), run.step_seconds or 0.0
-        slow_bytes = run.disk_bytes_per_step or run.staged_bytes_per_step
-        if slow_bytes and measured > _NOTICEABLE * expected.seconds:
-            slow_bytes = min(slow_bytes, expected.streamed_bytes) or slow_bytes
-            slow = SlowSource(max(0, expected.streamed_bytes - slow_bytes), slow_bytes / measured)
+        slow_bytes = min(expected.streamed_bytes, run.disk_bytes_per_step or run.staged_bytes_per_step)
+        if slow_bytes > _SMALLEST_SLOW_SHARE * expected.streamed_bytes and measured > _NOTICEABLE * expected.seconds:
+            slow = SlowSource(expected.streamed_bytes - slow_bytes, (measured - expected.seconds) / slow_bytes)
             return cls(forecasts, budget_bytes, Limit.DISK if run.disk_bytes_per_step else Limit.STAGING, slow)
         waits = expected.seconds > _NOTICEABLE * forecasts.own.compute_seconds
         return cls(forecasts, budget_bytes, Limit.LINK if waits else Limit.COMPUTE, None)
@@ -67,9 +68,12 @@ class Outlook:
         return point_at(self.forecasts.own, self.budget_bytes + more_bytes, self.slow)
 
     def seconds_by_encoding(self) -> dict[str, float]:
-        """In the same budget. Decoding is left out: it adds a few percent to the compute."""
-        encoded = self.forecasts.encoded.items()
-        return {name: point_at(forecast, self.budget_bytes, self.slow).seconds for name, forecast in encoded}
+        """Of those that would run in the same budget. Decoding, a few percent of the compute, is left out."""
+        return {
+            name: point_at(forecast, self.budget_bytes, self.slow).seconds
+            for name, forecast in self.forecasts.encoded.items()
+            if forecast.least_bytes <= self.budget_bytes
+        }
 
     def curve(self) -> tuple[list[Point], Point]:
         return curve(self.forecasts.own, self.slow)

@@ -1,6 +1,5 @@
 """What one step did: the order of its layers and, in a timed step, when each ran."""
 
-import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -40,13 +39,13 @@ class StepTrace:
 
     def timing(self) -> Timing:
         waiting = sum(_seconds(marks.wanted, marks.arrived) for marks in self.marks)
-        return Timing(_seconds(self.started, self.finished), waiting, self._link_rate())
+        return Timing(_seconds(self.started, self.finished), waiting, self.link_rate())
 
-    def typical_link_rate(self) -> float | None:
-        """Unlike the mean, it leaves out the staged copies that were held up by a reader."""
+    def unhindered_link_rate(self) -> float | None:
+        """That of the fastest tenth of the copies. Most staged ones may have been held up by a reader."""
         times = ((nbytes, _seconds(transfer.started, transfer.finished)) for nbytes, transfer in self.transfers)
-        rates = [nbytes / seconds for nbytes, seconds in times if seconds > 0]
-        return statistics.median(rates) if rates else None
+        rates = sorted(nbytes / seconds for nbytes, seconds in times if seconds > 0)
+        return rates[len(rates) * 9 // 10] if rates else None
 
     def profile(self, rank: Mapping[Weight, int], link_rate: float | None) -> Profile | None:
         """The step's compute times without its waits."""
@@ -61,7 +60,7 @@ class StepTrace:
             carried, previous = 0.0, marks.released
         return Profile(uses, link_rate)
 
-    def _link_rate(self) -> float | None:
+    def link_rate(self) -> float | None:
         timed = [(nbytes, transfer) for nbytes, transfer in self.transfers if transfer.started is not None]
         seconds = sum(_seconds(transfer.started, transfer.finished) for _, transfer in timed)
         return sum(nbytes for nbytes, _ in timed) / seconds if seconds > 0 else None

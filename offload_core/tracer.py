@@ -23,6 +23,11 @@ class _Unread(NamedTuple):
     copying: StepTrace  # The latest, up to this one, that timed any copies.
 
 
+class _Sample(NamedTuple):
+    flaws: tuple[bool, bool]
+    profile: Callable[[], Profile | None]
+
+
 class Tracer:
     def __init__(self, backend: Backend, rank: Mapping[Weight, int]) -> None:
         self.order: list[Weight] = []
@@ -37,13 +42,12 @@ class Tracer:
         self._used_link = False
         self._shown_this_run = False
         self._copying = StepTrace()
-        # Of a warm step that the planner cannot use, being staged or all resident. It still serves a forecast.
-        self._rough_profile: Callable[[], Profile | None] | None = None
+        self._clearest: _Sample | None = None
 
-    def best_profile(self) -> Profile | None:
-        """Safe from any thread. A rough profile is worked out only here, so it costs a run nothing."""
-        rough_profile = self._rough_profile
-        return self.profile or (rough_profile() if rough_profile else None)
+    def profile_to_show(self) -> Profile | None:
+        """Safe from any thread. The planner has none for a model that is staged, or all resident."""
+        sample = self._clearest
+        return None if sample is None else sample.profile()
 
     def begin_run(self, new_workload: bool) -> None:
         self.stats, self._shown_this_run = RunStats(), False
@@ -52,7 +56,7 @@ class Tracer:
             self.forget_times()
 
     def forget_times(self) -> None:
-        self.profile, self._rough_profile, self._warm = None, None, False
+        self.profile, self._clearest, self._warm = None, None, False
 
     def begin_step(self, uses_link: bool, replanned: bool, staging: bool) -> StepTrace:
         steps = self.stats.steps
@@ -72,7 +76,7 @@ class Tracer:
         self.stats.streamed_bytes_per_step = trace.streamed_bytes
         # A step that only skips layers, as step caching does, keeps the schedule.
         if not _is_subsequence(trace.order, self.order):
-            self.order, self.profile, self._rough_profile = trace.order, None, None
+            self.order, self.profile, self._clearest = trace.order, None, None
         if trace.started is not None:
             trace.finished = self._backend.mark(timed=True)
             self._copying = trace if trace.transfers else self._copying
@@ -88,15 +92,23 @@ class Tracer:
             timing = trace.timing()
             self.stats.step_seconds, self.stats.waiting_seconds_per_step = timing.step_seconds, timing.waiting_seconds
             self.stats.link_bytes_per_second = timing.link_bytes_per_second or self.stats.link_bytes_per_second
-            if warm and self.profile is None and trace.order == self.order:
+            if warm and trace.order == self.order:
                 # Readers and lockers stall the host at random, which the planner would answer with too deep a ring.
-                self.profile = None if staging else trace.profile(self._rank, timing.link_bytes_per_second)
-                if self.profile is None and self._rough_profile is None:
-                    self._rough_profile = _when_asked(trace, copying, self._rank)
+                if self.profile is None and not staging:
+                    self.profile = trace.profile(self._rank, timing.link_bytes_per_second)
+                self._keep_if_clearer(trace, staging, copying)
 
+    def _keep_if_clearer(self, trace: StepTrace, staging: bool, copying: StepTrace) -> None:
+        """A step that loads also casts and patches. Its times are read only when asked for, so a run pays nothing."""
+        flaws, rank = (trace.loaded_bytes > 0, staging), self._rank
 
-def _when_asked(trace: StepTrace, copying: StepTrace, rank: Mapping[Weight, int]) -> Callable[[], Profile | None]:
-    return functools.cache(lambda: trace.profile(rank, copying.typical_link_rate()))
+        @functools.cache
+        def profile() -> Profile | None:
+            is_plain = trace is copying and not any(flaws)
+            return trace.profile(rank, trace.link_rate() if is_plain else copying.unhindered_link_rate())
+
+        if self._clearest is None or flaws < self._clearest.flaws:
+            self._clearest = _Sample(flaws, profile)
 
 
 def _is_subsequence(part: Sequence[Weight], whole: Sequence[Weight]) -> bool:

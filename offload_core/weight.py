@@ -29,14 +29,14 @@ class Weight:
         self.device = device
         self.origin = Source(name, [stored])
         self.packed: Packed | None = None
-        self._stored_layout = Layout([stored])
+        self.stored_layout = Layout([stored])
         self._send_as_stored()
         self.scratch_bytes = stored.scratch_bytes(device) if isinstance(stored, EncodedWeight) else 0
 
     @property
     def is_private(self) -> bool:
         """Whether its values are in ordinary RAM. A quantized weight's scales alone do not count."""
-        return 2 * self.origin.private_bytes > self._stored_layout.data_bytes
+        return 2 * self.origin.private_bytes > self.stored_layout.data_bytes
 
     @property
     def files(self) -> set[FileMap]:
@@ -121,7 +121,7 @@ class Weight:
 
     def _send_as_stored(self) -> None:
         self.recipe = AS_STORED
-        self.wire = self.layout = self.served = self._stored_layout
+        self.wire = self.layout = self.served = self.stored_layout
         self.sources = [self.origin]
         self.needs_settling = self.stays_packed = False
 

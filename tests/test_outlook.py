@@ -93,6 +93,7 @@ def test_each_limit_has_its_verdict(streamed):
     assert link_advice(outlook(streamed, compute_seconds=0.82)).count("about 1.2 x") == 2
     staged = {"staged_bytes_per_step": link.point().streamed_bytes}
     assert outlook(streamed, step_seconds=1.05, **staged).limit is Limit.LINK
+    assert outlook(streamed, step_seconds=1.2, disk_bytes_per_step=1000).limit is Limit.LINK
     assert "outside locked RAM" in verdict(outlook(streamed, step_seconds=2, **staged))
 
 
@@ -107,7 +108,7 @@ def test_only_the_bytes_that_do_not_fit_in_ram_are_as_slow_as_the_disk(streamed)
 @given(
     st.lists(st.integers(1, 1000), min_size=1, max_size=40),
     st.floats(0.001, 100),
-    st.none() | st.builds(SlowSource, st.integers(0, 5000), st.floats(1, 1000)),
+    st.none() | st.builds(SlowSource, st.integers(0, 5000), st.floats(0.001, 1)),
 )
 def test_the_curve_runs_from_the_smallest_budget_to_full_speed(sizes, seconds_each, slow):
     profile = Profile([Use(rank, 0, seconds_each) for rank in range(len(sizes))], link_bytes_per_second=100)
@@ -136,6 +137,30 @@ def test_a_resident_model_is_timed_only_while_it_is_watched(device):
     assert watched.report().step_seconds > 0
     assert watched._insight.outlook().limit is Limit.COMPUTE
     assert watched._insight.outlook().curve()[0][0].streamed_bytes > 0
+
+
+def test_a_slow_step_that_loaded_gives_way_to_a_clean_one():
+    model = Stack(64, 4).requires_grad_(False)
+    handle = offload(model, "cpu")
+    Hosted(handle).time_runs_while(lambda: True)
+    model(torch.ones(64))
+    handle.free_vram()
+    with model.blocks[0].register_forward_hook(lambda *_: time.sleep(0.5)), handle.run():
+        model(torch.ones(64))
+    slow = handle._insight.outlook().forecasts.own.compute_seconds
+    with handle.run():
+        model(torch.ones(64))
+    assert slow >= 0.5
+    assert handle._insight.outlook().forecasts.own.compute_seconds == pytest.approx(handle.report().step_seconds)
+
+
+def test_the_verdict_stands_while_the_next_run_has_timed_nothing(streamed):
+    run = streamed._engine.tracer.stats
+    run.step_seconds, run.disk_bytes_per_step = 1000, 2 * MIB
+    before = verdict(streamed._insight.outlook())
+    with streamed.run():
+        assert verdict(streamed._insight.outlook()) == before
+    assert "disk" in before
 
 
 def test_layers_are_listed_in_running_order_with_their_place(mapped, device):

@@ -45,7 +45,7 @@ def refusal(server, route, body=None):
         return response.code, response.read().decode()
 
 
-def test_updates_go_to_an_open_panel_alone_and_at_most_once_a_second(server, page, workflow):
+def test_updates_go_to_an_open_panel_alone_and_are_throttled(server, page, workflow):
     with listening(server) as other:
         assert page.watch()["models"] == []
         started = time.monotonic()
@@ -54,7 +54,7 @@ def test_updates_go_to_an_open_panel_alone_and_at_most_once_a_second(server, pag
         server.wait_for(
             lambda: updates and any(model["outlook"] and not model["running"] for model in updates[-1]["models"])
         )
-        assert len(updates) <= time.monotonic() - started + 1
+        assert len(updates) <= (time.monotonic() - started) / 2 + 1
         page.watch(False)
         assert SNAPSHOT not in other.received
         other.watch()

@@ -81,6 +81,25 @@ def test_comfyui_gets_its_room_by_priority_and_then_recency(models, monkeypatch,
     assert held(*loaded) == [0] * 4
 
 
+def test_a_model_freed_by_another_thread_does_not_change_how_conds_are_batched(models, monkeypatch):
+    idle, running = experts(models, "normal", "normal")
+    sample(idle, steps=1, side=2)
+    arbiter, presser = idle.offloaded.engine.arbiter, threading.Thread(target=idle.offloaded.handle.free_vram)
+
+    def free_memory_just_before_the_press(device):
+        free = GIB - arbiter.held_bytes()
+        presser.start()
+        presser.join(0.3)
+        return free
+
+    with monkeypatch.context() as patch:
+        patch.setattr(comfy.model_management, "get_free_memory", free_memory_just_before_the_press)
+        patch.setattr(comfy.memory_management, "aimdo_enabled", False)
+        assert running.get_free_memory(DEVICE) == GIB
+    presser.join()
+    assert held(idle) == [0]
+
+
 def test_switching_takes_and_reloads_only_what_it_must(models, expected, monkeypatch):
     first, second = experts(models, "normal", "normal")
     sample(first, steps=1)

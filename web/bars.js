@@ -27,6 +27,7 @@ export function poolBar({ pool, models }) {
       .map((model) => ({ colour: modelColour(model.id), label: label(model), bytes: pool.model_bytes[model.id] }))
       .filter((share) => share.bytes),
     { colour: "spillway-comfyui", label: "ComfyUI's other use", bytes: pool.comfyui_bytes },
+    // A card's driver does not say whose its own overhead is, so ComfyUI's CUDA context is among these.
     { colour: "spillway-others", label: "Other programs", bytes: pool.others_bytes },
     { colour: "spillway-free", label: "Free", bytes: pool.free_bytes },
   ];

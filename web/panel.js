@@ -62,7 +62,7 @@ export class Panel {
       this.#wasWatching = watching;
       const snapshot = await this.#call("watch", { client_id: api.clientId, watching });
       if (watching && snapshot) this.#show(snapshot);
-    });
+    }).catch(console.error);
   }
 
   async #call(route, body) {

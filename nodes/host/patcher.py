@@ -66,7 +66,9 @@ class SpillwayPatcher(ModelPatcher):
 
     def get_free_memory(self, device: torch.device, *args: Any, **kwargs: Any) -> Any:
         """This decides how conds are batched, and so the last bits: it must not depend on our budgets."""
-        return super().get_free_memory(device, *args, **kwargs) + self.offloaded.engine.arbiter.held_bytes()
+        arbiter = self.offloaded.engine.arbiter
+        with arbiter.lock:  # Memory that another thread frees between the two readings would be in neither.
+            return super().get_free_memory(device, *args, **kwargs) + arbiter.held_bytes()
 
     def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
         self.offloaded.follow_device(self)

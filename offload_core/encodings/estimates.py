@@ -41,7 +41,7 @@ def _encoded_bytes(weight: Weight, choice: Choice) -> int | None:
             packing.typical_bytes(part.nbytes // part.dtype.itemsize, part.dtype)
             if packing.takes(part.dtype)
             else part.nbytes
-            for part in min(weight.wire, weight.served, key=lambda layout: layout.nbytes).parts
+            for part in min(weight.stored_layout, weight.served, key=lambda layout: layout.nbytes).parts
         )
     return None
 

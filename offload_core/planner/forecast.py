@@ -54,11 +54,11 @@ class SlowSource(NamedTuple):
     """A source that fed a measured step more slowly than the link would have: the disk, or staging."""
 
     faster_bytes: int  # Streamed from faster ones, which go on holding that much.
-    bytes_per_second: float
+    seconds_per_byte: float  # Beyond the forecast.
 
     def slowing(self, point: Point) -> Point:
-        seconds = (point.streamed_bytes - self.faster_bytes) / self.bytes_per_second
-        return point._replace(seconds=max(point.seconds, seconds))
+        slow_bytes = max(0, point.streamed_bytes - self.faster_bytes)
+        return point._replace(seconds=point.seconds + slow_bytes * self.seconds_per_byte)
 
 
 def point_at(forecast: Forecast, budget_bytes: int, slow: SlowSource | None) -> Point:

@@ -81,6 +81,7 @@ def test_lossless_is_chosen_on_the_loader_and_gives_the_same_latent(server, work
 def test_int4_is_chosen_on_the_loader_and_cached_once(server, workflow):
     exact, stored_bytes = server.run(workflow), server.models()[0]["weight_bytes"]
     loader, results = inputs_of(workflow, "SpillwayLoadWithOffload"), []
+    logged_by_others = server.log()
     for weights in ("int4", "as stored", "int4"):
         loader["weights"] = weights
         results.append(server.run(workflow))
@@ -88,7 +89,7 @@ def test_int4_is_chosen_on_the_loader_and_cached_once(server, workflow):
     assert torch.equal(results[1], exact)
     assert torch.equal(results[2], results[0])
     assert server.models()[0]["weight_bytes"] < 0.9 * stored_bytes
-    assert server.log().count("Spillway: quantizing") == 1
+    assert server.log().removeprefix(logged_by_others).count("Spillway: quantizing") == 1
 
 
 @pytest.mark.parametrize(

@@ -181,7 +181,7 @@ class Engine:
     def _serving(self, trace: StepTrace, progress: LoadingProgress | None) -> Iterator[None]:
         vbar, stats, check = self.residents.vbar, self.tracer.stats, self.scope.check
         self.copies_in_use.clear()
-        self.server.trace, self.streamer.timed = trace, trace.started is not None
+        self.server.trace, self.streamer.timed = trace, trace.times_layers
         self.server.on_use = progress or (None if check is None else lambda _: check())
         self.step_thread, vbar.running = threading.get_ident(), True
         # Autocast would keep every weight that it casts, outside the budget, until its block ends.

@@ -62,7 +62,7 @@ class WeightServer:
             self.on_use(weight)
         lease, residents = Lease(), self._residents
         self.trace.order.append(weight)
-        if self.trace.started is not None:
+        if self.trace.times_layers:
             wanted = self._backend.mark(timed=True)
             lease.marks = Marks(wanted, wanted, wanted)
             self.trace.marks.append(lease.marks)

@@ -26,7 +26,8 @@ class Timing(NamedTuple):
 
 @dataclass
 class StepTrace:
-    started: Event | None = None  # Only a timed step has this, `marks` and `transfers`.
+    started: Event | None = None  # Only a timed step has this.
+    times_layers: bool = False  # If so, it also has `marks` and `transfers`.
     finished: Event | None = None
     order: list[Weight] = field(default_factory=list)
     marks: list[Marks] = field(default_factory=list)

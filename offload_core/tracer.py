@@ -33,7 +33,7 @@ class Tracer:
         self.order: list[Weight] = []
         self.profile: Profile | None = None
         self.stats = RunStats()
-        self.is_watched: Callable[[], bool] = bool  # While it is, one more step of each run is timed.
+        self.is_watched: Callable[[], bool] = bool  # While it is, steps are timed until one is clear enough to show.
         self._backend = backend
         self._rank = rank
         self._unread: deque[_Unread] = deque()
@@ -65,11 +65,13 @@ class Tracer:
             self.stats.waiting_seconds_per_step, self.stats.step_seconds = 0.0, None
         self._used_link = uses_link
         settled, self._staging = self._staging and not staging, staging
-        timed = uses_link and (replanned or settled or steps < 2 or steps % _TIMED_EVERY == 0)
+        times_layers = uses_link and (replanned or settled or steps < 2 or steps % _TIMED_EVERY == 0)
+        times_whole = False
         if self._warm and not self._shown_this_run and (steps >= _STEPS_TO_SETTLE or not uses_link):
-            self._shown_this_run = self.is_watched()
-            timed |= self._shown_this_run
-        return StepTrace(started=self._backend.mark(timed=True) if timed else None)
+            times_whole = self._shown_this_run = self.is_watched()
+        times_layers |= times_whole and (self._clearest is None or any(self._clearest.flaws))
+        started = self._backend.mark(timed=True) if times_layers or (times_whole and not uses_link) else None
+        return StepTrace(started, times_layers)
 
     def end_step(self, trace: StepTrace) -> None:
         self.stats.steps += 1
@@ -92,7 +94,7 @@ class Tracer:
             timing = trace.timing()
             self.stats.step_seconds, self.stats.waiting_seconds_per_step = timing.step_seconds, timing.waiting_seconds
             self.stats.link_bytes_per_second = timing.link_bytes_per_second or self.stats.link_bytes_per_second
-            if warm and trace.order == self.order:
+            if warm and trace.times_layers and trace.order == self.order:
                 # Readers and lockers stall the host at random, which the planner would answer with too deep a ring.
                 if self.profile is None and not staging:
                     self.profile = trace.profile(self._rank, timing.link_bytes_per_second)

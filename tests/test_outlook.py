@@ -139,6 +139,29 @@ def test_a_resident_model_is_timed_only_while_it_is_watched(device):
     assert watched._insight.outlook().curve()[0][0].streamed_bytes > 0
 
 
+@pytest.mark.parametrize(("vram", "more_events"), [("8 MB", 0), ("auto", 2)])
+def test_once_it_has_a_clear_step_a_watched_run_times_no_more_layers(device, monkeypatch, vram, more_events):
+    model, x = Stack(256, 24).requires_grad_(False), torch.ones(256, device=device)
+    handle, timed = offload(model, device, vram=vram), []
+    backend = handle._engine.tracer._backend
+    mark = backend.mark
+    monkeypatch.setattr(backend, "mark", lambda **options: timed.append(options.get("timed", False)) or mark(**options))
+
+    def events_of_a_run(watched):
+        Hosted(handle).time_runs_while(lambda: watched)
+        timed.clear()
+        with handle.run():
+            for _ in range(5):
+                model(x)
+        return sum(timed)
+
+    while handle._engine.tracer._clearest is None or any(handle._engine.tracer._clearest.flaws):
+        events_of_a_run(watched=True)
+    events_of_a_run(watched=False)  # The planner tunes its split once.
+    assert events_of_a_run(watched=False) + more_events == events_of_a_run(watched=True)
+    assert handle.report().step_seconds > 0
+
+
 def test_a_slow_step_that_loaded_gives_way_to_a_clean_one():
     model = Stack(64, 4).requires_grad_(False)
     handle = offload(model, "cpu")

@@ -19,7 +19,7 @@ class Place(Enum):
 
 class Layer(NamedTuple):
     name: str
-    nbytes: int
+    nbytes: int  # In its place: a cast or a LoRA changes the size on the way to VRAM.
     place: Place
 
 
@@ -40,7 +40,7 @@ class Insight:
     def layers(self) -> list[Layer]:
         """In running order once that is known, and then those that have not run."""
         weights = dict.fromkeys([*self._engine.tracer.order, *self._engine.parameters.managed])
-        return [Layer(weight.name, weight.layout.data_bytes, self._place(weight)) for weight in weights]
+        return [self._layer(weight) for weight in weights]
 
     def outlook(self) -> Outlook | None:
         """None until a step of this workload, other than its first, has been timed."""
@@ -56,7 +56,8 @@ class Insight:
             self._timed_run = engine.tracer.stats
         return Outlook.after(self._timed_run, forecasts, engine.placement.allowed_bytes)
 
-    def _place(self, weight: Weight) -> Place:
+    def _layer(self, weight: Weight) -> Layer:
         if self._engine.residents.is_loaded(weight):
-            return Place.VRAM
-        return Place.RAM if self._engine.host.keeps_in_ram(weight) else Place.DISK
+            return Layer(weight.name, weight.layout.data_bytes, Place.VRAM)
+        place = Place.RAM if self._engine.host.keeps_in_ram(weight) else Place.DISK
+        return Layer(weight.name, weight.wire.data_bytes, place)

@@ -10,9 +10,10 @@ from testbed.browsers import installed_chromium
 PACK = "spillway"
 _SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Graph.CanvasInfo": False}
 _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-# The page logs these without the pack too: a new user has no files, and the test host no templates of its own.
+# The page logs these without the pack too: a new user has no files or default models, and the host no templates.
 _STOCK_ERRORS = re.compile(
     r"(/user\.css|/api/userdata\S*|/templates/\w+\.json) .* 404"
+    r"|missingModelDownload.*/Comfy-Org/z_image_turbo/"
     r"|ComfyApp graph accessed before initialization"
     r"|Error loading (fuse options|core workflow templates)"
 )

@@ -66,6 +66,7 @@ def test_updates_go_to_an_open_panel_alone_and_are_throttled(server, page, workf
     assert (model["name"], model["encoding"], model["priority"]) == (SERVED_FLUX, "as stored", "high")
     assert device["model_bytes"] == {str(model["id"]): model["held_bytes"]}
     assert ram["model_bytes"][str(model["id"])] >= model["locked_ram_bytes"] > 0
+    assert sum(nbytes for _, nbytes, place in model["layers"] if place != "vram") == model["streamed_bytes_per_step"]
     for pool in (device, ram):
         shares = [*pool["model_bytes"].values(), *(pool[f"{each}_bytes"] for each in ("comfyui", "others", "free"))]
         assert (sum(shares), min(shares) >= 0) == (pool["total_bytes"], True)

@@ -1,5 +1,6 @@
 """The demo and the benchmark run to their end. Their times are not judged here."""
 
+import re
 import subprocess
 import sys
 
@@ -18,10 +19,13 @@ def test_the_demo_on_a_given_file(models):
     assert "equal to the stock loader's" in printed
 
 
-def test_the_benchmark(tmp_path):
+def test_the_benchmark(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPILLWAY_VRAM_LIMIT", "10 MB")  # So that it streams, and has something to predict.
     contenders = ["--contenders", "Spillway", "ComfyUI default"]
     printed = run("benchmarks/sampling.py", "--small", "--folder", tmp_path, "--cases", "bf16", "fits", *contenders)
-    assert [line.endswith("| yes |") for line in printed.splitlines() if "| small |" in line] == [True, True]
+    steps, predictions = printed.split("| Predicted from |")
+    assert [line.endswith("| yes |") for line in steps.splitlines() if "| small |" in line] == [True, True]
+    assert re.findall(r"\| small \| (.+?) \|.*% \|", predictions) == ["no change", "all in VRAM"]
 
 
 def test_the_ram_benchmark():

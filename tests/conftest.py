@@ -20,10 +20,15 @@ start_comfyui(Path(BASE_DIRECTORY.name), os.environ.get("SPILLWAY_TEST_FLAGS", "
 comfyui_streams = sys.stdout, sys.stderr  # They would close pytest's if they were dropped.
 sys.stdout, sys.stderr = streams
 import_checkout()
-gc.freeze()
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """All that was imported would otherwise be searched for garbage before every test."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

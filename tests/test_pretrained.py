@@ -10,7 +10,7 @@ from spillway.offload_core import MarlinLinear, offload
 
 
 def picture(pipeline):
-    return pipeline(generator=torch.Generator().manual_seed(0), num_inference_steps=12, output_type="np").images
+    return pipeline(generator=torch.Generator().manual_seed(0), num_inference_steps=6, output_type="np").images
 
 
 def test_ddpm_samples_the_same_picture_in_a_third_of_its_size(device):

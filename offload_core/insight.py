@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .encodings.table import UNENCODED
 from .encodings.tensor import EncodedWeight
 from .engine import Engine
-from .outlook import Basis, Forecasts, Outlook
+from .outlook import Forecasts, Outlook
 from .report import RunStats
 from .weight import Weight
 
@@ -49,9 +49,8 @@ class Insight:
         if profile is None:
             return None
         if forecasts is None or forecasts.profile is not profile:
-            residents = engine.residents
-            basis = Basis(profile, residents.by_rank, engine.placement.fixed_bytes, residents.vbar.page_bytes)
-            forecasts = self._latest = Forecasts(basis)
+            residents, fixed_bytes = engine.residents, engine.placement.fixed_bytes
+            forecasts = self._latest = Forecasts(profile, residents.by_rank, fixed_bytes, residents.vbar.page_bytes)
         if engine.tracer.stats.step_seconds is not None:  # A run starts with none.
             self._timed_run = engine.tracer.stats
         return Outlook.after(self._timed_run, forecasts, engine.placement.allowed_bytes)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
 
 from .encodings.estimates import estimated_sizes
 from .encodings.table import ENCODINGS
@@ -25,26 +24,18 @@ class Limit(Enum):
     DISK = "disk"
 
 
-class Basis(NamedTuple):
-    """A traced step, and the model as it then was."""
-
-    profile: Profile
-    by_rank: Sequence[Weight]
-    fixed_bytes: int
-    page_bytes: int
-
-
 class Forecasts:
-    """One for each encoding that would make the model smaller, and under None for the model as it is."""
+    """From one traced step: for the model as it is, and for each encoding that would make it smaller."""
 
-    def __init__(self, basis: Basis) -> None:
-        self.profile, weights, fixed_bytes, page_bytes = basis
+    def __init__(self, profile: Profile, weights: Sequence[Weight], fixed_bytes: int, page_bytes: int) -> None:
+        """`weights` are in the VBAR's order."""
+        self.profile = profile
         sizes = [WeightSize(weight.wire.nbytes, weight.layout.nbytes) for weight in weights]
-        self.own = Forecast(self.profile, sizes, fixed_bytes, page_bytes)
+        self.own = Forecast(profile, sizes, fixed_bytes, page_bytes)
         self.encoded: dict[str, Forecast] = {}
         for name, choice in ENCODINGS.items():
             if estimate := estimated_sizes(weights, choice):
-                self.encoded[name] = Forecast(self.profile, estimate.sizes, fixed_bytes + estimate.scratch, page_bytes)
+                self.encoded[name] = Forecast(profile, estimate.sizes, fixed_bytes + estimate.scratch, page_bytes)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from spillway.offload_core.advice import link_advice, verdict
 from spillway.offload_core.backends import cpu
 from spillway.offload_core.hosted import Hosted
 from spillway.offload_core.insight import Place
-from spillway.offload_core.outlook import Basis, Forecasts, Limit, Outlook
+from spillway.offload_core.outlook import Forecasts, Limit, Outlook
 from spillway.offload_core.planner.forecast import Forecast, SlowSource, WeightSize, curve
 from spillway.offload_core.planner.step_model import Profile, Use
 from spillway.offload_core.report import RunStats
@@ -45,8 +45,9 @@ def outlook(handle, compute_seconds=0.1, **run):
         Use(engine.residents.rank[each], 0, compute_seconds / len(engine.tracer.order)) for each in engine.tracer.order
     ]
     profile = Profile(uses, handle.report().streamed_bytes_per_step)
-    basis = Basis(profile, engine.residents.by_rank, engine.placement.fixed_bytes, engine.residents.vbar.page_bytes)
-    return Outlook.after(RunStats(**run), Forecasts(basis), BUDGET)
+    residents = engine.residents
+    forecasts = Forecasts(profile, residents.by_rank, engine.placement.fixed_bytes, residents.vbar.page_bytes)
+    return Outlook.after(RunStats(**run), forecasts, BUDGET)
 
 
 @pytest.fixture

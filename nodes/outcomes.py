@@ -10,9 +10,11 @@ EVENT = "spillway.outcome"
 
 
 def send_outcome(server: Any, model: OffloadedModel) -> None:
+    if server.client_id is None:
+        return
     running, _ = server.prompt_queue.get_current_queue_volatile()
     report = model.handle.report()
-    if server.client_id is None or not running or not report.steps:
+    if not running or not report.steps:
         return
     _, _, prompt, extra, *_ = running[0]
     text = f"{format_size(report.resident_bytes)} resident"

@@ -1,6 +1,7 @@
 """Small generated models in real ComfyUI, sampled through its own KSampler."""
 
 import functools
+import os
 
 import comfy.model_management
 import comfy.sd
@@ -15,6 +16,7 @@ from spillway.nodes.host.loading import load_clip_with_offload, load_with_offloa
 from spillway.nodes.prioritize_model import PrioritizeModel
 from spillway.nodes.set_vram_budget import SetVRAMBudget
 from testbed import checkpoints, companions
+from testbed.server import Server
 from testbed.stand_in_nodes import random_conditioning
 
 DEVICE = comfy.model_management.get_torch_device()
@@ -175,3 +177,9 @@ def in_block(model, action):
     model = model.clone()
     model.set_model_attn1_output_patch(patch)
     return model
+
+
+def server_with_its_own_cache(base, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPILLWAY_CACHE_DIR", str(base / "cache"))
+        return Server(base, os.environ.get("SPILLWAY_TEST_FLAGS", "").split(), **options)

@@ -59,9 +59,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def running_server(tmp_path_factory, models):
-    from comfy_support import SERVED_FLUX
-
-    from testbed.server import Server
+    from comfy_support import SERVED_FLUX, server_with_its_own_cache
 
     base = tmp_path_factory.mktemp("server")
     folder = base / "models" / "diffusion_models"
@@ -70,10 +68,7 @@ def running_server(tmp_path_factory, models):
     shutil.copy(models.flux(), folder / SERVED_FLUX)
     (folder / "short.safetensors").write_bytes(models.flux().read_bytes()[:-1024])
     shutil.copy(models.write("lora", models.lora().items()), base / "models" / "loras")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SPILLWAY_CACHE_DIR", str(base / "cache"))
-        server = Server(base, os.environ.get("SPILLWAY_TEST_FLAGS", "").split())
-    with server:
+    with server_with_its_own_cache(base) as server:
         yield server
 
 

@@ -6,13 +6,13 @@ import re
 import shutil
 
 import pytest
+from comfy_support import server_with_its_own_cache
 from page_support import PACK, ComfyPage, launch
 from playwright.sync_api import expect, sync_playwright
 
 from spillway.offload_core.sizes import MIB
 from testbed.jobs import node
 from testbed.paths import CHECKOUT, DEV
-from testbed.server import Server
 
 # It sorts first, and so is a new loader's choice. Windows allows no angle brackets.
 MODEL = "&amp; 日本語.safetensors" if os.name == "nt" else "<img src=x onerror=alert(1)> &amp; 日本語.safetensors"
@@ -44,10 +44,7 @@ def server(tmp_path_factory, models):
         for name in named:
             (base / "models" / folder / name).touch()
     shutil.copy(models.flux(), base / "models" / "diffusion_models" / MODEL)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SPILLWAY_CACHE_DIR", str(base / "cache"))
-        started = Server(base, os.environ.get("SPILLWAY_TEST_FLAGS", "").split(), PACK)
-    with started:
+    with server_with_its_own_cache(base, pack=PACK) as started:
         yield started
 
 

@@ -1,3 +1,4 @@
+import { swatch } from "./bars.js";
 import { element, svg } from "./dom.js";
 import { size, time } from "./format.js";
 
@@ -35,7 +36,7 @@ export function budgetChart({ curve, current, enough }) {
     element(
       "li",
       {},
-      element("span", { class: `spillway-swatch ${className}` }),
+      swatch(className),
       element("span", {}, label),
       element("b", {}, `${size(point.budget_bytes)}, ${time(point.seconds)}`),
     );

@@ -126,7 +126,8 @@ def main() -> None:
     small = parser.parse_args().small
     if not (small or torch.cuda.is_available()):
         sys.exit("The benchmark needs a CUDA GPU. Only --small runs without one.")
-    bench = Bench(width=128 if small else 4096)
+    small_width = 1024 if torch.cuda.is_available() else 128  # On a GPU a budget must span whole 2 MiB pages.
+    bench = Bench(width=small_width if small else 4096)
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
     for header, rows in (
         (["Call", "Size", "Time", "VRAM freed", "Peak RSS growth", "Same values", "Files left"], bench.spill),

@@ -313,6 +313,7 @@ def test_a_stock_dynamic_model_gives_its_vram_and_keeps_its_ram(models):
         pytest.skip("needs dynamic VRAM")
     conditioning, ours = encode(stock), load_ours(models.flux())
     in_vram, in_ram = stock.patcher.loaded_size(), stock.patcher.loaded_ram_size()
+    backend_for(DEVICE).empty_cache()  # Our model would otherwise find its room there.
     sample(with_budget(ours, keep_free=torch.cuda.mem_get_info()[0] - report(ours).weight_bytes // 2), steps=1)
     assert (stock.patcher.loaded_size() < in_vram, stock.patcher.loaded_ram_size()) == (True, in_ram)
     assert torch.equal(encode(stock), conditioning)

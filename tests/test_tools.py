@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from testbed.paths import CHECKOUT
 
 
@@ -19,6 +21,7 @@ def test_the_demo_on_a_given_file(models):
     assert "equal to the stock loader's" in printed
 
 
+@pytest.mark.alone
 def test_the_benchmark(tmp_path, monkeypatch):
     monkeypatch.setenv("SPILLWAY_VRAM_LIMIT", "10 MB")  # So that it streams, and has something to predict.
     contenders = ["--contenders", "Spillway", "ComfyUI default"]

@@ -77,8 +77,10 @@ MEASURED_BY = {
         "int4": ("marlin-int4", SPILLWAY),
     },
     "lora": {UNCHANGED: ("lora", SPILLWAY), "lossless": ("lora", LOSSLESS), "int4": ("marlin-int4-lora", SPILLWAY)},
-    "int8": {UNCHANGED: ("int8", SPILLWAY)},
-    "wan": {UNCHANGED: ("wan", SPILLWAY)},
+    **{
+        case: {UNCHANGED: (case, SPILLWAY)}
+        for case in ("int8", "wan", "marlin-int8", "marlin-int4", "marlin-int4-lora")
+    },
 }
 
 

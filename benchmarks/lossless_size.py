@@ -1,4 +1,4 @@
-"""What lossless packing makes of pretrained models in each stored type. It needs no GPU."""
+"""What lossless packing makes of pretrained models in each stored type, on the GPU if there is one."""
 
 import logging
 import os
@@ -18,6 +18,7 @@ import transformers
 from tables import table
 
 from spillway.offload_core import offload
+from spillway.offload_core.backends import resolve_device
 from spillway.offload_core.cache_folder import CACHE_VARIABLE
 
 MODELS: dict[str, Callable[[], torch.nn.Module]] = {
@@ -44,7 +45,7 @@ def packed_share(model: torch.nn.Module, convert: Callable[[torch.Tensor], torch
     stored = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ[CACHE_VARIABLE] = cache
-        with offload(model, "cpu", weights="lossless") as handle:
+        with offload(model, weights="lossless") as handle:
             return handle.report().weight_bytes / stored
 
 
@@ -55,4 +56,5 @@ def rows() -> Iterator[list[str]]:
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
+    print(f"On {resolve_device(None)}.\n")
     print(table(["Stored as", *MODELS], rows()))

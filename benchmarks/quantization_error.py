@@ -1,4 +1,4 @@
-"""What each Marlin setting does to the weights and the output of pretrained models. It needs no GPU."""
+"""What each Marlin setting does to the weights and the output of pretrained models, on the GPU if there is one."""
 
 import copy
 import statistics
@@ -19,6 +19,7 @@ from diffusers import DDPMPipeline
 from tables import table
 
 from spillway.offload_core import MarlinLinear
+from spillway.offload_core.backends import resolve_device
 from spillway.offload_core.encodings.selection import trunk_linears
 
 PROMPTS = [
@@ -31,24 +32,24 @@ PROMPTS = [
     "Macro photograph of frost on a spider's web",
     "A crowded market in the rain, seen from a balcony, cinematic light",
 ]
+DEVICE = resolve_device(None)
 Run = Callable[[Any], torch.Tensor]
 
 
 def vit() -> tuple[torch.nn.Module, Run]:
     """Its pictures come from a small pretrained diffusion model, so that no data set is needed."""
-    painter = DDPMPipeline.from_pretrained("google/ddpm-cifar10-32")
+    painter = DDPMPipeline.from_pretrained("google/ddpm-cifar10-32").to(DEVICE)
     painter.set_progress_bar_config(disable=True)
     small = painter(8, torch.Generator().manual_seed(0), num_inference_steps=25, output_type="np").images
     pictures = torch.nn.functional.interpolate(torch.from_numpy(small).movedim(3, 1) * 2 - 1, 224, mode="bicubic")
     model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
-    return model, lambda model: model(pictures).logits
+    return model.to(DEVICE), lambda model: model(pictures.to(DEVICE)).logits
 
 
 def flan_t5() -> tuple[torch.nn.Module, Run]:
-    tokens = transformers.AutoTokenizer.from_pretrained("google/flan-t5-base")(
-        PROMPTS, padding=True, return_tensors="pt"
-    )
-    model = transformers.T5EncoderModel.from_pretrained("google/flan-t5-base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("google/flan-t5-base")
+    tokens = tokenizer(PROMPTS, padding=True, return_tensors="pt").to(DEVICE)
+    model = transformers.T5EncoderModel.from_pretrained("google/flan-t5-base").to(DEVICE)
     return model, lambda model: model(**tokens).last_hidden_state[tokens.attention_mask.bool()]
 
 
@@ -76,4 +77,5 @@ def rows() -> Iterator[list[str]]:
 
 
 if __name__ == "__main__":
+    print(f"On {DEVICE}.\n")
     print(table(["Weights", "Group", "ViT weights", "ViT logits", "Flan-T5 weights", "Flan-T5 output"], rows()))

@@ -61,6 +61,10 @@ class Hosted:
         """Whether the caller is inside the model's own forward."""
         return self._engine.step_thread == threading.get_ident()
 
+    @property
+    def is_released(self) -> bool:
+        return self._handle._released
+
     def require_unchanged_files(self) -> None:
         self._engine.parameters.require_unchanged_files()
 

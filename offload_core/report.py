@@ -20,7 +20,7 @@ class RunStats:
 
 @dataclass(kw_only=True)
 class Report(RunStats):
-    """A step is one call of the model. The times are those of the run's latest timed step."""
+    """A step is one call of the model. The times are the run's latest readings."""
 
     name: str
     device: str

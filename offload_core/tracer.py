@@ -1,6 +1,7 @@
 """Learns a model's order and times from its steps, without ever waiting for the device."""
 
 import functools
+import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -11,9 +12,11 @@ from .report import RunStats
 from .trace import StepTrace
 from .weight import Weight
 
-# Timing costs three events a layer, so a settled run is only sampled.
-_TIMED_EVERY = 16
+# Timing layers costs three events each, so a settled run is only sampled.
+_LAYERS_TIMED_EVERY = 16
 _STEPS_TO_SETTLE = 3
+# A smaller gain is not worth new forecasts.
+_CLEARLY_FASTER = 0.98
 
 
 class _Unread(NamedTuple):
@@ -25,7 +28,7 @@ class _Unread(NamedTuple):
 
 class _Sample(NamedTuple):
     flaws: tuple[bool, bool]
-    profile: Callable[[], Profile | None]
+    profile_within: Callable[[float], Profile | None]
 
 
 class Tracer:
@@ -40,23 +43,25 @@ class Tracer:
         self._warm = False
         self._staging = False
         self._used_link = False
-        self._shown_this_run = False
+        self._sampled_for_watcher = False
+        self._fastest_seconds = math.inf
         self._copying = StepTrace()
         self._clearest: _Sample | None = None
 
     def profile_to_show(self) -> Profile | None:
         """Safe from any thread. The planner has none for a model that is staged, or all resident."""
         sample = self._clearest
-        return None if sample is None else sample.profile()
+        return None if sample is None else sample.profile_within(self._fastest_seconds)
 
     def begin_run(self, new_workload: bool) -> None:
-        self.stats, self._shown_this_run = RunStats(), False
+        self.stats, self._sampled_for_watcher = RunStats(), False
         self._unread.clear()
         if new_workload:
             self.forget_times()
 
     def forget_times(self) -> None:
-        self.profile, self._clearest, self._warm = None, None, False
+        self._forget_profiles()
+        self._warm = False
 
     def begin_step(self, uses_link: bool, replanned: bool, staging: bool) -> StepTrace:
         steps = self.stats.steps
@@ -65,20 +70,19 @@ class Tracer:
             self.stats.waiting_seconds_per_step, self.stats.step_seconds = 0.0, None
         self._used_link = uses_link
         settled, self._staging = self._staging and not staging, staging
-        times_layers = uses_link and (replanned or settled or steps < 2 or steps % _TIMED_EVERY == 0)
-        times_whole = False
-        if self._warm and not self._shown_this_run and (steps >= _STEPS_TO_SETTLE or not uses_link):
-            times_whole = self._shown_this_run = self.is_watched()
-        times_layers |= times_whole and (self._clearest is None or any(self._clearest.flaws))
-        started = self._backend.mark(timed=True) if times_layers or (times_whole and not uses_link) else None
-        return StepTrace(started, times_layers)
+        times_layers = uses_link and (replanned or settled or steps < 2 or steps % _LAYERS_TIMED_EVERY == 0)
+        watched = self.is_watched()
+        if watched and self._wants_a_clearer_step() and (steps >= _STEPS_TO_SETTLE or not uses_link):
+            times_layers = self._sampled_for_watcher = True
+        return StepTrace(self._backend.mark(timed=True) if uses_link or watched else None, times_layers)
 
     def end_step(self, trace: StepTrace) -> None:
         self.stats.steps += 1
         self.stats.streamed_bytes_per_step = trace.streamed_bytes
         # A step that only skips layers, as step caching does, keeps the schedule.
         if not _is_subsequence(trace.order, self.order):
-            self.order, self.profile, self._clearest = trace.order, None, None
+            self.order = trace.order
+            self._forget_profiles()
         if trace.started is not None:
             trace.finished = self._backend.mark(timed=True)
             self._copying = trace if trace.transfers else self._copying
@@ -92,13 +96,25 @@ class Tracer:
             if trace.finished is not None:
                 trace.finished.synchronize()
             timing = trace.timing()
-            self.stats.step_seconds, self.stats.waiting_seconds_per_step = timing.step_seconds, timing.waiting_seconds
+            self.stats.step_seconds = timing.step_seconds
             self.stats.link_bytes_per_second = timing.link_bytes_per_second or self.stats.link_bytes_per_second
-            if warm and trace.times_layers and trace.order == self.order:
+            if trace.times_layers:
+                self.stats.waiting_seconds_per_step = timing.waiting_seconds
+            if not warm or trace.order != self.order:
+                continue
+            if timing.step_seconds < _CLEARLY_FASTER * self._fastest_seconds:
+                self._fastest_seconds = timing.step_seconds
+            if trace.times_layers:
                 # Readers and lockers stall the host at random, which the planner would answer with too deep a ring.
                 if self.profile is None and not staging:
                     self.profile = trace.profile(self._rank, timing.link_bytes_per_second)
                 self._keep_if_clearer(trace, staging, copying)
+
+    def _forget_profiles(self) -> None:
+        self.profile, self._clearest, self._fastest_seconds = None, None, math.inf
+
+    def _wants_a_clearer_step(self) -> bool:
+        return self._warm and not self._sampled_for_watcher and (self._clearest is None or any(self._clearest.flaws))
 
     def _keep_if_clearer(self, trace: StepTrace, staging: bool, copying: StepTrace) -> None:
         """A step that loads also casts and patches. Its times are read only when asked for, so a run pays nothing."""
@@ -109,8 +125,13 @@ class Tracer:
             is_plain = trace is copying and not any(flaws)
             return trace.profile(rank, trace.link_rate() if is_plain else copying.unhindered_link_rate())
 
+        @functools.lru_cache(1)
+        def profile_within(step_seconds: float) -> Profile | None:
+            traced = profile()
+            return None if traced is None else traced.within(step_seconds)
+
         if self._clearest is None or flaws < self._clearest.flaws:
-            self._clearest = _Sample(flaws, profile)
+            self._clearest = _Sample(flaws, profile_within)
 
 
 def _is_subsequence(part: Sequence[Weight], whole: Sequence[Weight]) -> bool:

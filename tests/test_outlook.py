@@ -1,6 +1,7 @@
 """What limits a step, what a remedy would give, and how the log and the panel say it."""
 
 import logging
+import math
 import re
 import time
 
@@ -140,7 +141,7 @@ def test_a_resident_model_is_timed_only_while_it_is_watched(device):
     assert watched._insight.outlook().curve()[0][0].streamed_bytes > 0
 
 
-@pytest.mark.parametrize(("vram", "more_events"), [("8 MB", 0), ("auto", 2)])
+@pytest.mark.parametrize(("vram", "more_events"), [("8 MB", 0), ("auto", 2 * 5)])
 def test_once_it_has_a_clear_step_a_watched_run_times_no_more_layers(device, monkeypatch, vram, more_events):
     model, x = Stack(256, 24).requires_grad_(False), torch.ones(256, device=device)
     handle, timed = offload(model, device, vram=vram), []
@@ -176,6 +177,31 @@ def test_a_slow_step_that_loaded_gives_way_to_a_clean_one():
         model(torch.ones(64))
     assert slow >= 0.5
     assert handle._insight.outlook().forecasts.own.compute_seconds == pytest.approx(handle.report().step_seconds)
+
+
+@pytest.mark.parametrize("vram", ["8 MB", "auto"])
+def test_the_cost_of_timing_each_layer_is_not_forecast(device, vram):
+    model, x = Stack(256, 24).requires_grad_(False), torch.ones(256, device=device)
+    handle = offload(model, device, vram=vram)
+    Hosted(handle).time_runs_while(lambda: True)
+    server = handle._engine.server
+    model.blocks[0].register_forward_hook(lambda *_: time.sleep(0.5 * server.trace.times_layers))
+    with handle.run():
+        for _ in range(8):
+            model(x)
+    assert handle._engine.tracer._clearest.profile_within(math.inf).compute_seconds > 0.45
+    assert handle._insight.outlook().forecasts.own.compute_seconds <= 1.03 * handle.report().step_seconds
+
+
+def test_a_run_that_hardly_waits_makes_no_forecast_for_its_line(caplog):
+    model = Stack(256, 24).requires_grad_(False)
+    handle = offload(model, "cpu", vram="8 MB")
+    model.blocks[0].register_forward_hook(lambda *_: time.sleep(0.5))
+    with caplog.at_level(logging.INFO), handle.run():
+        model(torch.ones(256))
+        model(torch.ones(256))
+    assert caplog.text.endswith("waiting for weights\n")
+    assert handle._insight._latest is None
 
 
 def test_the_verdict_stands_while_the_next_run_has_timed_nothing(streamed):

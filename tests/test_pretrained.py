@@ -37,12 +37,13 @@ def test_vit_in_bf16_packs_to_72_percent_and_gives_the_same_logits(device):
 
 
 @pytest.mark.parametrize(("bits", "largest_error"), [(4, 0.097), (8, 0.007)])
-def test_the_weight_error_of_vit(bits, largest_error):
+def test_the_weight_error_of_vit(device, bits, largest_error):
     model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224").requires_grad_(False)
-    linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+    linears = [module for module in model.to(device).modules() if isinstance(module, torch.nn.Linear)]
     decoded = (MarlinLinear.from_linear(linear, bits).bfloat16().weight for linear in linears)
     errors = [
-        (ours - linear.weight).norm() / linear.weight.norm() for ours, linear in zip(decoded, linears, strict=True)
+        float((ours - linear.weight).norm() / linear.weight.norm())
+        for ours, linear in zip(decoded, linears, strict=True)
     ]
     assert len(errors) == 73
     assert np.mean(errors) <= largest_error

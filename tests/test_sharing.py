@@ -31,6 +31,7 @@ from core_support import needs_gpu
 from ram_support import Driver
 
 from spillway.nodes.host.neighbours import make_room_for_controls
+from spillway.nodes.host.settings import Memory
 from spillway.offload_core import system_ram
 from spillway.offload_core.arbiter import LIMIT_VARIABLE
 from spillway.offload_core.backends import backend_for
@@ -207,6 +208,22 @@ def test_a_clone_runs_on_the_device_that_was_picked_for_it(models, expected, wei
     assert torch.equal(sample(ours, steps=1), expected)
     assert report(ours).device == str(DEVICE)
     assert (report(ours).weight_bytes < 0.75 * models.flux().stat().st_size) == (weights == "lossless")
+
+
+def test_a_free_that_is_asked_for_during_a_move_waits_for_the_runs_end(models, monkeypatch):
+    ours = load_ours(models.flux())
+    offloaded, start_engine = ours.offloaded, ours.offloaded._start_engine
+
+    def ask_and_start(*arguments):
+        offloaded.asked_to_free.add(Memory.VRAM)
+        offloaded.free_as_asked()
+        start_engine(*arguments)
+
+    monkeypatch.setattr(offloaded, "_start_engine", ask_and_start)
+    ours.load_device = torch.device("cpu", 0)
+    ours.set_model_compute_dtype(torch.float32)
+    sample(ours, steps=1)
+    assert (report(ours).steps, report(ours).held_bytes, offloaded.asked_to_free) == (1, 0, set())
 
 
 def test_a_device_that_does_not_exist_leaves_the_model_whole(models, expected):

@@ -92,8 +92,9 @@ class OffloadedModel:
 
     def free_as_asked(self) -> None:
         """Safe from any thread. A running model would only load again, so it frees when its run ends."""
-        with self.engine.arbiter.lock:
-            asked = set() if self.is_running else self.asked_to_free.copy()
+        engine = self.engine  # A move to another device releases it, and then puts another in its place.
+        with engine.arbiter.lock:
+            asked = set() if self.is_running or engine.is_released else self.asked_to_free.copy()
             if Memory.VRAM in asked:
                 self.handle.free_vram()
                 comfy.model_management.soft_empty_cache()

@@ -37,7 +37,7 @@ class Forecast:
         self._play = functools.lru_cache(_POINTS_KEPT)(functools.partial(_play, profile, self._demand, fixed_bytes))
         self.least_bytes = fixed_bytes + self._demand.least_bytes
         self.most_bytes = fixed_bytes + self._demand.most_bytes
-        self.compute_seconds = sum(use.seconds_before + use.seconds_held for use in profile.uses)
+        self.compute_seconds = profile.compute_seconds
 
     def at(self, budget_bytes: int) -> Point:
         return self._play(max(budget_bytes, self.least_bytes))

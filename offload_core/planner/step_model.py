@@ -23,6 +23,18 @@ class Profile:
     uses: Sequence[Use]
     link_bytes_per_second: float
 
+    @property
+    def compute_seconds(self) -> float:
+        return sum(use.seconds_before + use.seconds_held for use in self.uses)
+
+    def within(self, step_seconds: float) -> "Profile":
+        """Timing each layer slows a step that Python limits. Its real compute is no longer than any whole step."""
+        if self.compute_seconds <= step_seconds:
+            return self
+        scale = step_seconds / self.compute_seconds
+        uses = [Use(rank, before * scale, held * scale) for rank, before, held in self.uses]
+        return Profile(uses, self.link_bytes_per_second)
+
 
 def predict_step_seconds(profile: Profile, wire_sizes: Sequence[int], residents: int, ring_bytes: int) -> float:
     """Play the two streams against each other, with the first `residents` weights needing no copy."""

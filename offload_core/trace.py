@@ -1,4 +1,4 @@
-"""What one step did: the order of its layers and, in a timed step, when each ran."""
+"""What one step did: the order of its layers, its time and, in some steps, when each layer ran."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Timing(NamedTuple):
 
 @dataclass
 class StepTrace:
-    started: Event | None = None  # Only a timed step has this.
+    started: Event | None = None  # A layer called outside a step has none.
     times_layers: bool = False  # If so, it also has `marks` and `transfers`.
     finished: Event | None = None
     order: list[Weight] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -9,14 +10,14 @@ from typing import NamedTuple
 from .backends import Backend
 from .planner.step_model import Profile
 from .report import RunStats
-from .trace import StepTrace
+from .trace import StepTrace, Timing
 from .weight import Weight
 
 # Timing layers costs three events each, so a settled run is only sampled.
 _LAYERS_TIMED_EVERY = 16
 _STEPS_TO_SETTLE = 3
-# A smaller gain is not worth new forecasts.
-_CLEARLY_FASTER = 0.98
+# Their median then stands, since each change of it costs new forecasts.
+_PLAIN_STEPS_KEPT = 7
 
 
 class _Unread(NamedTuple):
@@ -36,7 +37,7 @@ class Tracer:
         self.order: list[Weight] = []
         self.profile: Profile | None = None
         self.stats = RunStats()
-        self.is_watched: Callable[[], bool] = bool  # While it is, steps are timed until one is clear enough to show.
+        self.is_watched: Callable[[], bool] = bool  # While it is, layers are timed until a step is clear to show.
         self._backend = backend
         self._rank = rank
         self._unread: deque[_Unread] = deque()
@@ -44,14 +45,15 @@ class Tracer:
         self._staging = False
         self._used_link = False
         self._sampled_for_watcher = False
-        self._fastest_seconds = math.inf
+        self._waiting_share = 0.0
+        self._plain_seconds: tuple[float, ...] = ()
         self._copying = StepTrace()
         self._clearest: _Sample | None = None
 
     def profile_to_show(self) -> Profile | None:
         """Safe from any thread. The planner has none for a model that is staged, or all resident."""
         sample = self._clearest
-        return None if sample is None else sample.profile_within(self._fastest_seconds)
+        return None if sample is None else sample.profile_within(statistics.median(self._plain_seconds or [math.inf]))
 
     def begin_run(self, new_workload: bool) -> None:
         self.stats, self._sampled_for_watcher = RunStats(), False
@@ -67,14 +69,13 @@ class Tracer:
         steps = self.stats.steps
         if self._used_link and not uses_link:  # The times of loading no longer hold.
             self._unread.clear()
-            self.stats.waiting_seconds_per_step, self.stats.step_seconds = 0.0, None
+            self._waiting_share, self.stats.waiting_seconds_per_step, self.stats.step_seconds = 0.0, 0.0, None
         self._used_link = uses_link
         settled, self._staging = self._staging and not staging, staging
         times_layers = uses_link and (replanned or settled or steps < 2 or steps % _LAYERS_TIMED_EVERY == 0)
-        watched = self.is_watched()
-        if watched and self._wants_a_clearer_step() and (steps >= _STEPS_TO_SETTLE or not uses_link):
+        if self._wants_a_clearer_step() and (steps >= _STEPS_TO_SETTLE or not uses_link) and self.is_watched():
             times_layers = self._sampled_for_watcher = True
-        return StepTrace(self._backend.mark(timed=True) if uses_link or watched else None, times_layers)
+        return StepTrace(self._backend.mark(timed=True), times_layers)
 
     def end_step(self, trace: StepTrace) -> None:
         self.stats.steps += 1
@@ -83,10 +84,9 @@ class Tracer:
         if not _is_subsequence(trace.order, self.order):
             self.order = trace.order
             self._forget_profiles()
-        if trace.started is not None:
-            trace.finished = self._backend.mark(timed=True)
-            self._copying = trace if trace.transfers else self._copying
-            self._unread.append(_Unread(trace, self._warm, self._staging, self._copying))
+        trace.finished = self._backend.mark(timed=True)
+        self._copying = trace if trace.transfers else self._copying
+        self._unread.append(_Unread(trace, self._warm, self._staging, self._copying))
         # A workload's first step picks kernels and grows torch's cache, so its times say little.
         self._warm = True
 
@@ -96,22 +96,27 @@ class Tracer:
             if trace.finished is not None:
                 trace.finished.synchronize()
             timing = trace.timing()
-            self.stats.step_seconds = timing.step_seconds
-            self.stats.link_bytes_per_second = timing.link_bytes_per_second or self.stats.link_bytes_per_second
-            if trace.times_layers:
-                self.stats.waiting_seconds_per_step = timing.waiting_seconds
+            self._update_stats(timing, trace.times_layers)
             if not warm or trace.order != self.order:
                 continue
-            if timing.step_seconds < _CLEARLY_FASTER * self._fastest_seconds:
-                self._fastest_seconds = timing.step_seconds
             if trace.times_layers:
                 # Readers and lockers stall the host at random, which the planner would answer with too deep a ring.
                 if self.profile is None and not staging:
                     self.profile = trace.profile(self._rank, timing.link_bytes_per_second)
                 self._keep_if_clearer(trace, staging, copying)
+            elif len(self._plain_seconds) < _PLAIN_STEPS_KEPT:
+                self._plain_seconds += (timing.step_seconds,)
+
+    def _update_stats(self, timing: Timing, timed_layers: bool) -> None:
+        """A step timed only as a whole is taken to have waited for the same share of its time."""
+        if timed_layers and timing.step_seconds:
+            self._waiting_share = timing.waiting_seconds / timing.step_seconds
+        self.stats.step_seconds = timing.step_seconds
+        self.stats.waiting_seconds_per_step = self._waiting_share * timing.step_seconds
+        self.stats.link_bytes_per_second = timing.link_bytes_per_second or self.stats.link_bytes_per_second
 
     def _forget_profiles(self) -> None:
-        self.profile, self._clearest, self._fastest_seconds = None, None, math.inf
+        self.profile, self._clearest, self._plain_seconds = None, None, ()
 
     def _wants_a_clearer_step(self) -> bool:
         return self._warm and not self._sampled_for_watcher and (self._clearest is None or any(self._clearest.flaws))

@@ -133,16 +133,15 @@ def test_a_streamed_model_has_an_outlook_after_its_second_step(device, monkeypat
     assert handle._insight.outlook().forecasts is handle._insight.outlook().forecasts
 
 
-def test_a_resident_model_is_timed_only_while_it_is_watched(device):
+def test_the_layers_of_a_resident_model_are_timed_only_while_it_is_watched(device):
     unwatched, watched = (after_a_run(vram="auto", device=device, steps=4, watched=each) for each in (False, True))
-    assert (unwatched.report().step_seconds, unwatched._insight.outlook()) == (None, None)
-    assert watched.report().step_seconds > 0
+    assert (unwatched.report().step_seconds > 0, unwatched._insight.outlook()) == (True, None)
     assert watched._insight.outlook().limit is Limit.COMPUTE
     assert watched._insight.outlook().curve()[0][0].streamed_bytes > 0
 
 
-@pytest.mark.parametrize(("vram", "more_events"), [("8 MB", 0), ("auto", 2 * 5)])
-def test_once_it_has_a_clear_step_a_watched_run_times_no_more_layers(device, monkeypatch, vram, more_events):
+@pytest.mark.parametrize("vram", ["8 MB", "auto"])
+def test_once_it_has_a_clear_step_a_watched_run_times_no_more_layers(device, monkeypatch, vram):
     model, x = Stack(256, 24).requires_grad_(False), torch.ones(256, device=device)
     handle, timed = offload(model, device, vram=vram), []
     backend = handle._engine.tracer._backend
@@ -160,7 +159,7 @@ def test_once_it_has_a_clear_step_a_watched_run_times_no_more_layers(device, mon
     while handle._engine.tracer._clearest is None or any(handle._engine.tracer._clearest.flaws):
         events_of_a_run(watched=True)
     events_of_a_run(watched=False)  # The planner tunes its split once.
-    assert events_of_a_run(watched=False) + more_events == events_of_a_run(watched=True)
+    assert events_of_a_run(watched=False) == events_of_a_run(watched=True)
     assert handle.report().step_seconds > 0
 
 
@@ -179,18 +178,29 @@ def test_a_slow_step_that_loaded_gives_way_to_a_clean_one():
     assert handle._insight.outlook().forecasts.own.compute_seconds == pytest.approx(handle.report().step_seconds)
 
 
-@pytest.mark.parametrize("vram", ["8 MB", "auto"])
-def test_the_cost_of_timing_each_layer_is_not_forecast(device, vram):
+@pytest.mark.parametrize(("vram", "watched"), [("8 MB", False), ("auto", True)])
+def test_the_cost_of_timing_each_layer_is_not_forecast(device, vram, watched):
     model, x = Stack(256, 24).requires_grad_(False), torch.ones(256, device=device)
-    handle = offload(model, device, vram=vram)
-    Hosted(handle).time_runs_while(lambda: True)
+    handle, pause = offload(model, device, vram=vram), 0.5
+    Hosted(handle).time_runs_while(lambda: watched)
     server = handle._engine.server
-    model.blocks[0].register_forward_hook(lambda *_: time.sleep(0.5 * server.trace.times_layers))
+    model.blocks[0].register_forward_hook(lambda *_: time.sleep(pause * server.trace.times_layers))
     with handle.run():
-        for _ in range(8):
+        for _ in range(10):
             model(x)
-    assert handle._engine.tracer._clearest.profile_within(math.inf).compute_seconds > 0.45
-    assert handle._insight.outlook().forecasts.own.compute_seconds <= 1.03 * handle.report().step_seconds
+    with_timing = handle._engine.tracer._clearest.profile_within(math.inf).compute_seconds
+    assert 0 < handle._insight.outlook().forecasts.own.compute_seconds < with_timing - pause / 2
+
+
+def test_the_wait_shrinks_with_the_step_when_the_link_recovers(monkeypatch):
+    model, copy_now, delay = Stack(256, 24).requires_grad_(False), cpu._move, 0.01
+    monkeypatch.setattr(cpu, "_move", lambda *job: time.sleep(delay) or copy_now(*job))
+    handle = offload(model, "cpu", vram="8 MB")
+    with handle.run():
+        for step in range(6):
+            delay *= step < 3
+            model(torch.ones(256))
+    assert 0 < handle.report().waiting_seconds_per_step < handle.report().step_seconds
 
 
 def test_a_run_that_hardly_waits_makes_no_forecast_for_its_line(caplog):

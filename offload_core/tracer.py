@@ -45,7 +45,6 @@ class Tracer:
         self._staging = False
         self._used_link = False
         self._sampled_for_watcher = False
-        self._waiting_share = 0.0
         self._plain_seconds: tuple[float, ...] = ()
         self._copying = StepTrace()
         self._clearest: _Sample | None = None
@@ -69,7 +68,7 @@ class Tracer:
         steps = self.stats.steps
         if self._used_link and not uses_link:  # The times of loading no longer hold.
             self._unread.clear()
-            self._waiting_share, self.stats.waiting_seconds_per_step, self.stats.step_seconds = 0.0, 0.0, None
+            self.stats.waiting_seconds_per_step, self.stats.step_seconds = 0.0, None
         self._used_link = uses_link
         settled, self._staging = self._staging and not staging, staging
         times_layers = uses_link and (replanned or settled or steps < 2 or steps % _LAYERS_TIMED_EVERY == 0)
@@ -109,10 +108,11 @@ class Tracer:
 
     def _update_stats(self, timing: Timing, timed_layers: bool) -> None:
         """A step timed only as a whole is taken to have waited for the same share of its time."""
-        if timed_layers and timing.step_seconds:
-            self._waiting_share = timing.waiting_seconds / timing.step_seconds
+        if timed_layers:
+            self.stats.waiting_seconds_per_step = timing.waiting_seconds
+        elif self.stats.step_seconds:
+            self.stats.waiting_seconds_per_step *= timing.step_seconds / self.stats.step_seconds
         self.stats.step_seconds = timing.step_seconds
-        self.stats.waiting_seconds_per_step = self._waiting_share * timing.step_seconds
         self.stats.link_bytes_per_second = timing.link_bytes_per_second or self.stats.link_bytes_per_second
 
     def _forget_profiles(self) -> None:

@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from core_support import Stack
+from core_support import Stack, delay_copies
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -136,6 +136,7 @@ def test_a_streamed_model_has_an_outlook_after_its_second_step(device, monkeypat
 def test_the_layers_of_a_resident_model_are_timed_only_while_it_is_watched(device):
     unwatched, watched = (after_a_run(vram="auto", device=device, steps=4, watched=each) for each in (False, True))
     assert (unwatched.report().step_seconds > 0, unwatched._insight.outlook()) == (True, None)
+    assert watched.report().step_seconds > 0
     assert watched._insight.outlook().limit is Limit.COMPUTE
     assert watched._insight.outlook().curve()[0][0].streamed_bytes > 0
 
@@ -193,13 +194,13 @@ def test_the_cost_of_timing_each_layer_is_not_forecast(device, vram, watched):
 
 
 def test_the_wait_shrinks_with_the_step_when_the_link_recovers(monkeypatch):
-    model, copy_now, delay = Stack(256, 24).requires_grad_(False), cpu._move, 0.01
-    monkeypatch.setattr(cpu, "_move", lambda *job: time.sleep(delay) or copy_now(*job))
+    model = Stack(256, 24).requires_grad_(False)
     handle = offload(model, "cpu", vram="8 MB")
     with handle.run():
-        for step in range(6):
-            delay *= step < 3
-            model(torch.ones(256))
+        for delay in (0.01, 0.01, 0.01, 0, 0, 0):
+            with monkeypatch.context() as patch:
+                delay_copies(patch, torch.device("cpu"), delay)
+                model(torch.ones(256))
     assert 0 < handle.report().waiting_seconds_per_step < handle.report().step_seconds
 
 

@@ -8,7 +8,12 @@ from playwright.sync_api import expect
 from testbed.browsers import installed_chromium
 
 PACK = "spillway"
-_SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Graph.CanvasInfo": False}
+_SETTINGS = {
+    "Comfy.TutorialCompleted": True,
+    "Comfy.Minimap.Visible": False,
+    "Comfy.Graph.CanvasInfo": False,
+    "Comfy.Pointer.DoubleClickTime": 1000,  # A busy machine can take over the default 300 ms between two presses.
+}
 _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 # The page logs these without the pack too: a new user has no files or default models, and the host no templates.
 _STOCK_ERRORS = re.compile(
@@ -72,7 +77,7 @@ class ComfyPage:
     def search_and_add(self, title, x, y):
         """Returns the new node's id."""
         page, count = self.page, self.page.evaluate("app.graph.nodes.length")
-        page.mouse.dblclick(x, y)
+        page.mouse.dblclick(x, y, delay=10)  # The canvas ignores a second press with the first one's timestamp.
         page.get_by_role("combobox", name="Add a node").fill(title)
         expect(page.get_by_role("option").first).to_contain_text(title)
         page.keyboard.press("Enter")

@@ -33,7 +33,9 @@ def imports(path):
         ("offload_core/**/*.py", (".offload_core", ".kernels"), set()),
         ("kernels/*.py", (".kernels",), set()),
         ("nodes/*.py", (".nodes", ".offload_core"), COMFYUI_PUBLIC),
-        ("nodes/host/*.py", (".nodes.host", ".offload_core"), {"comfy", "nodes"}),
+        ("nodes/host/*.py", (".nodes.host", ".offload_core"), {"comfy", "execution", "folder_paths", "nodes", "server"}),
+        ("__main__.py", (".batch",), set()),
+        ("batch/*.py", (".batch", ".nodes.host"), set()),
     ],
 )
 def test_import_rules(files, own_packages, of_comfyui):
@@ -55,7 +57,6 @@ def test_the_library_runs_without_comfyui(tmp_path):
 
 def test_every_package_is_listed_for_installing():
     listed = set(re.findall(r'"spillway\.([\w.]+)"', (CHECKOUT / "pyproject.toml").read_text(encoding="utf-8")))
-    folders = (
-        path.parent for top in ("kernels", "nodes", "offload_core") for path in (CHECKOUT / top).rglob("__init__.py")
-    )
+    tops = ("batch", "kernels", "nodes", "offload_core")
+    folders = (path.parent for top in tops for path in (CHECKOUT / top).rglob("__init__.py"))
     assert listed == {".".join(folder.relative_to(CHECKOUT).parts) for folder in folders}

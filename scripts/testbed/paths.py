@@ -14,7 +14,8 @@ HOST_PACKAGES = {
     "0.20.1": ("2.2.0", "d2e75736204b1f6e7eccd24a5e776ab8f7015c5be90355916348c0a974afc415"),
 }
 USUAL_HOST = "0.30.0"
-_PACK = ("__init__.py", "pyproject.toml", "kernels", "nodes", "offload_core", "web", "example_workflows")
+_PACK_FOLDERS = ("batch", "example_workflows", "kernels", "nodes", "offload_core", "web")
+_PACK_FILES = ("__init__.py", "__main__.py", "LICENSE", "README.md", "pyproject.toml", "requirements.txt")
 
 
 def host_version() -> str:
@@ -35,8 +36,7 @@ def comfyui_path() -> Path:
 def copy_pack(target: Path) -> None:
     """Copy what a user's clone would run. Windows lets few users make links."""
     target.mkdir(parents=True)
-    for name in _PACK:
-        if (CHECKOUT / name).is_dir():
-            shutil.copytree(CHECKOUT / name, target / name, ignore=shutil.ignore_patterns("__pycache__"))
-        else:
-            shutil.copy(CHECKOUT / name, target)
+    for name in _PACK_FOLDERS:
+        shutil.copytree(CHECKOUT / name, target / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in _PACK_FILES:
+        shutil.copy(CHECKOUT / name, target)

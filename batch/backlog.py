@@ -1,0 +1,46 @@
+"""Reads every row before any runs, and keeps those that are still to do."""
+
+import hashlib
+import json
+import pickle
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from typing import IO
+
+from .work import BatchError, Row
+from .workflow import Workflow
+
+MOST_ROWS = 1_000_000
+
+
+class Backlog:
+    """They wait in a file of its own, so that they take no memory and the user may edit theirs meanwhile."""
+
+    def __init__(self, workflow: Workflow, rows: Iterable[Row], done: Container[str], spool: IO[bytes]) -> None:
+        self.columns: set[str] = set()
+        self.pending = self.already_done = 0
+        self._spool = spool
+        # Titles change no result.
+        work = {key: [node["class_type"], node["inputs"]] for key, node in workflow.nodes.items()}
+        workflow_key, repeats = _digest(work), Counter[str]()
+        for count, row in enumerate(rows, 1):
+            if count > MOST_ROWS:
+                raise BatchError(f"A batch has at most {MOST_ROWS:,} rows. Split the file.")
+            same_work = _digest([workflow_key, {column: str(value) for column, value in row.values.items()}])
+            if row.error is None:
+                repeats[same_work] += 1
+                row.key = _digest([same_work, repeats[same_work]])
+            if row.key in done:
+                self.already_done += 1
+            else:
+                self.pending += 1
+                self.columns.update(row.values)
+                pickle.dump(row, spool)
+
+    def __iter__(self) -> Iterator[Row]:
+        self._spool.seek(0)
+        return (pickle.load(self._spool) for _ in range(self.pending))
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,0 +1,130 @@
+"""The command line."""
+
+import argparse
+import importlib.util
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from .backlog import Backlog
+from .folder import MANIFEST, OutputFolder, output_folder
+from .in_process import run_in_process
+from .ray_cluster import LOCAL, connected
+from .rows import read_rows
+from .stages import Setup
+from .work import BatchError, Row
+from .workflow import read_workflow
+
+ROWS_FAILED, STOPPED, INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = _parse(list(arguments))
+    try:
+        _require_tools(options)
+        return _run(options)
+    except (BatchError, OSError) as error:
+        _say(f"spillway: {error}")
+        return STOPPED
+    except KeyboardInterrupt:
+        _say("spillway: interrupted. The same command does the rows that are left.")
+        return INTERRUPTED
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m spillway")
+    batch = parser.add_subparsers(dest="command", required=True).add_parser(
+        "batch",
+        help="run a workflow once for each row of a file",
+        description="Runs a workflow once for each row of a file. A second run does only what is missing.",
+        epilog="Anything after -- goes to ComfyUI, as in: -- --base-directory D:\\ComfyUI",
+        allow_abbrev=False,
+    )
+    batch.add_argument("workflow", type=_path, metavar="WORKFLOW_API.json", help="from File > Export (API)")
+    batch.add_argument("--rows", type=_path, required=True, metavar="FILE", help="CSV or JSON Lines; columns like 6.text")
+    batch.add_argument("--out", type=_path, required=True, metavar="DIR", help="for the outputs and their manifest")
+    batch.add_argument("--comfyui", type=_path, required=True, metavar="PATH", help="the folder with ComfyUI's main.py")
+    batch.add_argument("--ray", nargs="?", const=LOCAL, metavar="ADDRESS", help="run on Ray, here or on that cluster")
+    batch.add_argument("--profile", action="store_true", help="run Ray's workers under Nsight Systems")
+    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    options = parser.parse_args(own)
+    options.flags = arguments[len(own) + 1 :]
+    if options.profile and options.ray is None:
+        batch.error("--profile needs --ray. Without Ray, put `nsys profile` before the command.")
+    return options
+
+
+def _path(text: str) -> Path:
+    if not text.strip():  # An unset variable in a script would otherwise mean the current folder.
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
+
+
+def _require_tools(options: argparse.Namespace) -> None:
+    # On a cluster only the workers need ComfyUI and Nsight.
+    if options.ray in (None, LOCAL):
+        if not ((options.comfyui / "main.py").is_file() and (options.comfyui / "comfy").is_dir()):
+            raise BatchError(f"{options.comfyui} is not ComfyUI's folder, which has main.py and comfy.")
+        if options.profile and not shutil.which("nsys"):
+            raise BatchError("--profile needs Nsight Systems, and nsys is not on the PATH.")
+    if options.ray is not None and not all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas"))):
+        raise BatchError('--ray needs Ray Data. In Spillway\'s folder, run: python -m pip install ".[ray]"')
+
+
+def _run(options: argparse.Namespace) -> int:
+    workflow = read_workflow(options.workflow)
+    # A first reading, so that a refused file leaves no folder behind.
+    if not sum(1 for _ in read_rows(options.rows, workflow.column)):
+        raise BatchError(f"{options.rows} has no rows.")
+    with output_folder(options.out) as folder, tempfile.TemporaryFile() as spool:
+        backlog = Backlog(workflow, read_rows(options.rows, workflow.column), folder.done, spool)
+        setup = Setup(workflow, frozenset(backlog.columns), options.comfyui.absolute(), options.flags)
+        with tqdm(total=backlog.already_done + backlog.pending, initial=backlog.already_done, unit="row") as bar:
+            tally = _Tally(folder, bar)
+            unreadable = sum(tally.record_if_failed(row) for row in backlog)
+            if unreadable < backlog.pending:
+                _run_rows(options, setup, (row for row in backlog if row.error is None), tally)
+    _say(
+        f"{backlog.pending - tally.failed} done, {backlog.already_done} done before, {tally.failed} failed. "
+        f"See {options.out / MANIFEST}"
+    )
+    return ROWS_FAILED if tally.failed else 0
+
+
+class _Tally:
+    def __init__(self, folder: OutputFolder, bar: tqdm) -> None:
+        self.failed = 0
+        self._folder = folder
+        self._bar = bar
+
+    def record(self, row: Row) -> None:
+        if row.stops_batch:
+            raise BatchError(f"No row can run. {row.error}")
+        self._folder.record(row)
+        if row.error is not None:
+            self.failed += 1
+            _say(f"Row {row.number} failed. {row.error}")
+        self._bar.update()
+
+    def record_if_failed(self, row: Row) -> bool:
+        if row.error is not None:
+            self.record(row)
+        return row.error is not None
+
+
+def _run_rows(options: argparse.Namespace, setup: Setup, rows: Iterable[Row], tally: _Tally) -> None:
+    if options.ray is None:
+        run_in_process(setup, rows, tally.record)
+        return
+    with connected(options.ray):
+        from .on_ray import run_on_ray
+
+        run_on_ray(setup, rows, tally.record, options.profile)
+
+
+def _say(text: str) -> None:
+    tqdm.write(text, file=sys.stderr)

@@ -1,0 +1,153 @@
+"""A row's three stages: read its pictures, run it, encode what it made. Each passes on a row that has failed."""
+
+import hashlib
+import io
+import json
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..nodes.host.embedded import Embedded, JobFailedError
+from .values import typed
+from .work import BatchError, Output, Row, RowError
+from .workflow import Nodes, Workflow
+
+_PNG_LEVEL = 4  # Save Image's.
+
+
+@dataclass(frozen=True)
+class Setup:
+    workflow: Workflow
+    columns: frozenset[str]
+    comfyui: Path
+    flags: Sequence[str]
+
+    @property
+    def picture_columns(self) -> set[str]:
+        nodes, targets = self.workflow.nodes, self.workflow.targets
+        return {column for column in self.columns if nodes[targets[column].node]["class_type"] == "LoadImage"}
+
+
+def start_comfyui(folder: Path, flags: Sequence[str]) -> Embedded:
+    try:
+        return Embedded(folder, flags)
+    except Exception as error:
+        advice = " Run the batch with ComfyUI's own Python." if isinstance(error, ImportError) else ""
+        raise BatchError(f"ComfyUI in {folder} did not start: {error}.{advice}") from error
+
+
+def read_pictures(setup: Setup, row: Row) -> Row:
+    """Call in a process that has started ComfyUI."""
+    from ..nodes.host.batch_nodes import load_picture
+
+    for column in sorted(setup.picture_columns & row.values.keys()) if row.error is None else ():
+        name = str(row.values[column]).strip()
+        try:
+            arrays = load_picture(name)
+        except Exception as error:  # Each decoder has errors of its own.
+            row.error, row.pictures = f"{column}: {name[:200]!r} cannot be read: {error}", {}
+            break
+        digest = hashlib.sha256()
+        for array in arrays:
+            digest.update(repr(array.shape).encode() + array.tobytes())
+        row.pictures[setup.workflow.targets[column].node] = digest.hexdigest(), arrays
+    return row
+
+
+class Runner:
+    """Keeps one ComfyUI, and so its models, from row to row."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._comfyui = start_comfyui(setup.comfyui, setup.flags)
+        from ..nodes.host import batch_nodes
+
+        self._host = batch_nodes
+        self._exchange = batch_nodes.Exchange()
+
+    def __call__(self, row: Row) -> Row:
+        try:
+            if row.error is None:
+                self._run(row)
+        except RowError as error:
+            row.error = str(error)
+        except JobFailedError as error:
+            row.error, row.stops_batch = str(error), self._is_beyond_rows(error)
+        finally:
+            row.pictures = {}
+            self._exchange.given.clear()
+            self._exchange.taken.clear()
+            shutil.rmtree(self._comfyui.output)
+            self._comfyui.output.mkdir()
+        return row
+
+    def _run(self, row: Row) -> None:
+        as_saved = self._with_values(row)
+        prompt: Nodes = json.loads(json.dumps(as_saved))
+        for key, (token, arrays) in row.pictures.items():
+            prompt[key] = {"class_type": self._host.GIVE, "inputs": {"token": token}}
+            self._exchange.given[token] = arrays
+        prefixes = self._redirect_saving(prompt)
+        row.seconds = self._comfyui.run(prompt, as_saved)
+        row.outputs = list(self._outputs(prefixes))
+        row.metadata = json.dumps(as_saved) if self._host.saves_metadata() else None
+        if not row.outputs:
+            raise RowError("The workflow saved nothing. End it with a node such as Save Image.")
+
+    def _with_values(self, row: Row) -> Nodes:
+        workflow, values = self._setup.workflow, {}
+        for column, cell in row.values.items():
+            key, name = workflow.targets[column]
+            # Load Image's choices are a listing of the whole input folder.
+            declared = None if key in row.pictures else self._host.declared_type(workflow.nodes[key]["class_type"], name)
+            try:
+                values[column] = typed(cell, declared, workflow.value(column))
+            except RowError as error:
+                raise RowError(f"{column}: {error}") from None
+        return workflow.with_values(values)
+
+    def _redirect_saving(self, prompt: Nodes) -> dict[str, str]:
+        """A row's prefix never reaches a node, which would make a path of it. Returns the prefixes by token."""
+        prefixes = {}
+        for key, node in prompt.items():
+            inputs, token = node["inputs"], uuid.uuid4().hex
+            if "filename_prefix" not in inputs:
+                continue
+            prefixes[token] = inputs["filename_prefix"] if isinstance(inputs["filename_prefix"], str) else key
+            inputs["filename_prefix"] = f"{token}/file"
+            if node["class_type"] == "SaveImage":
+                del inputs["filename_prefix"]
+                node["class_type"], inputs["token"] = self._host.TAKE, token
+        return prefixes
+
+    def _outputs(self, prefixes: dict[str, str]) -> Iterator[Output]:
+        for token, prefix in prefixes.items():
+            yield from (Output(prefix, ".png", pixels) for pixels in self._exchange.taken.get(token, ()))
+        order = {token: index for index, token in enumerate(prefixes)}
+        files = (path for path in self._comfyui.output.rglob("*") if path.is_file())
+        for path in sorted(files, key=lambda path: (order.get(path.parent.name, len(order)), path)):
+            yield Output(prefixes.get(path.parent.name, path.stem), path.suffix, path.read_bytes())
+
+    def _is_beyond_rows(self, error: JobFailedError) -> bool:
+        """Whether ComfyUI refused a node that no column touches, and so would refuse every row."""
+        touched = {self._setup.workflow.targets[column].node for column in self._setup.columns}
+        return error.refused is not None and not (error.refused and error.refused <= touched)
+
+
+def encode(row: Row) -> Row:
+    from PIL import Image, PngImagePlugin
+
+    notes = PngImagePlugin.PngInfo()
+    if row.metadata is not None:
+        notes.add_text("prompt", row.metadata)
+    for output in (output for output in row.outputs if not isinstance(output.content, bytes)):
+        file = io.BytesIO()
+        try:
+            Image.fromarray(output.content).save(file, "PNG", pnginfo=notes, compress_level=_PNG_LEVEL)
+        except (TypeError, ValueError) as error:
+            row.error, row.outputs = f"An image of shape {output.content.shape} cannot be a PNG: {error}", []
+            break
+        output.content = file.getvalue()
+    return row

@@ -1,0 +1,81 @@
+"""A workflow in ComfyUI's API format, and the columns that name its inputs."""
+
+import copy
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .work import BatchError, Value
+
+Nodes = dict[str, dict[str, Any]]
+
+_LARGEST_BYTES = 64 << 20
+_EXPORT = "In ComfyUI, save it with File > Export (API)."
+
+
+class Target(NamedTuple):
+    node: str
+    input: str
+
+    def __str__(self) -> str:
+        return f"{self.node}.{self.input}"
+
+
+class Workflow:
+    def __init__(self, nodes: Nodes) -> None:
+        self.nodes = nodes
+        targets = (Target(key, name) for key, node in nodes.items() for name in node["inputs"])
+        self.targets = {str(target): target for target in targets}
+
+    def column(self, name: str) -> str:
+        """The column as the workflow spells it."""
+        wanted = name.strip()
+        alike = [each for each in self.targets if each.casefold() == wanted.casefold()]
+        if wanted not in alike and len(alike) != 1:
+            raise BatchError(f"The column {name!r} names no input of the workflow. {self._choices(wanted)}")
+        column = wanted if wanted in alike else alike[0]
+        if isinstance(link := self.value(column), list):
+            raise BatchError(f"The column {column!r} is wired to node {link[0]}. Name an input of that node instead.")
+        return column
+
+    def value(self, column: str) -> Any:
+        node, name = self.targets[column]
+        return self.nodes[node]["inputs"][name]
+
+    def with_values(self, values: Mapping[str, Value]) -> Nodes:
+        nodes = copy.deepcopy(self.nodes)
+        for column, value in values.items():
+            node, name = self.targets[column]
+            nodes[node]["inputs"][name] = value
+        return nodes
+
+    def _choices(self, name: str) -> str:
+        settable = [column for column in self.targets if not isinstance(self.value(column), list)]
+        of_node = [column for column in settable if self.targets[column].node == name.partition(".")[0]]
+        of_name = [column for column in settable if self.targets[column].input == name.rpartition(".")[2].casefold()]
+        return f"A column is a node's id, a dot and an input: {', '.join((of_node + of_name or settable)[:20])}."
+
+
+def read_workflow(path: Path) -> Workflow:
+    if path.stat().st_size > _LARGEST_BYTES:
+        raise BatchError(f"{path} is over {_LARGEST_BYTES >> 20} MB, too large for a workflow. {_EXPORT}")
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise BatchError(f"{path} is not JSON: {error}. {_EXPORT}") from None
+    match content:
+        case {"nodes": list()}:
+            raise BatchError(f"{path} is in the page's format, not the API's. {_EXPORT}")
+        case {"prompt": dict(inner)} if not _is_node(inner):  # The body of a request to /prompt.
+            content = inner
+    if not (content and isinstance(content, dict)):
+        raise BatchError(f"{path} holds no nodes. {_EXPORT}")
+    for key, node in content.items():
+        if not _is_node(node):
+            raise BatchError(f"In {path}, {key!r} has no class_type and inputs. Is its pack installed? {_EXPORT}")
+    return Workflow(content)
+
+
+def _is_node(node: Any) -> bool:
+    return isinstance(node, dict) and isinstance(node.get("class_type"), str) and isinstance(node.get("inputs"), dict)

@@ -45,7 +45,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         allow_abbrev=False,
     )
     batch.add_argument("workflow", type=_path, metavar="WORKFLOW_API.json", help="from File > Export (API)")
-    batch.add_argument("--rows", type=_path, required=True, metavar="FILE", help="CSV or JSON Lines; columns like 6.text")
+    batch.add_argument(
+        "--rows", type=_path, required=True, metavar="FILE", help="CSV or JSON Lines; columns like 6.text"
+    )
     batch.add_argument("--out", type=_path, required=True, metavar="DIR", help="for the outputs and their manifest")
     batch.add_argument("--comfyui", type=_path, required=True, metavar="PATH", help="the folder with ComfyUI's main.py")
     batch.add_argument("--ray", nargs="?", const=LOCAL, metavar="ADDRESS", help="run on Ray, here or on that cluster")
@@ -69,8 +71,8 @@ def _require_tools(options: argparse.Namespace) -> None:
     if options.ray in (None, LOCAL):
         if not ((options.comfyui / "main.py").is_file() and (options.comfyui / "comfy").is_dir()):
             raise BatchError(f"{options.comfyui} is not ComfyUI's folder, which has main.py and comfy.")
-        if options.profile and not shutil.which("nsys"):
-            raise BatchError("--profile needs Nsight Systems, and nsys is not on the PATH.")
+        if options.profile and not (sys.platform == "linux" and shutil.which("nsys")):
+            raise BatchError("--profile needs Linux, with Nsight Systems' nsys on the PATH.")
     if options.ray is not None and not all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas"))):
         raise BatchError('--ray needs Ray Data. In Spillway\'s folder, run: python -m pip install ".[ray]"')
 
@@ -120,9 +122,13 @@ def _run_rows(options: argparse.Namespace, setup: Setup, rows: Iterable[Row], ta
     if options.ray is None:
         run_in_process(setup, rows, tally.record)
         return
-    with connected(options.ray):
+    with connected(options.ray) as logs:
         from .on_ray import run_on_ray
 
+        if options.profile:
+            _say(
+                f"Nsight writes a report shortly after each worker ends, to {logs / 'nsight'} on the worker's machine."
+            )
         run_on_ray(setup, rows, tally.record, options.profile)
 
 

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import site
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -29,12 +30,13 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_AUTH_TOKEN_PATH": str(home / "token"),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this binds to loopback.
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "",  # `ray start` would still report that they are off.
+        "RAY_USAGE_STATS_REPORT_URL": "",  # Ray may still report that they are off.
     }
 
 
 @contextlib.contextmanager
-def connected(address: str) -> Iterator[None]:
+def connected(address: str) -> Iterator[Path]:
+    """Gives the folder of Ray's logs."""
     if address.startswith(("ray://", "http://", "https://")):
         raise BatchError("Ray Data needs the cluster itself. Run the batch on one of its nodes, with --ray auto.")
     with contextlib.ExitStack() as stack:
@@ -43,15 +45,17 @@ def connected(address: str) -> Iterator[None]:
             # The workers find the user's caches at the real home.
             options = {"include_dashboard": False, "runtime_env": {"env_vars": {_HOME_VARIABLE: str(Path.home())}}}
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="spillway-ray-"))
-            stack.enter_context(_environment(private_environment(Path(home))))
+            # Under Nsight, Ray starts whichever `python` the PATH has.
+            search = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+            stack.enter_context(_environment(private_environment(Path(home)) | {"PATH": search}))
         import ray  # It reads some of those variables as it is imported.
 
         try:
-            ray.init(address, logging_level=logging.ERROR, **options)
-        except (ConnectionError, ValueError) as error:
-            raise BatchError(f"No Ray cluster answers at {address!r}: {error}") from None
+            cluster = ray.init(address, logging_level=logging.ERROR, **options)
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            raise BatchError(f"Could not join a Ray cluster at {address!r}: {error}") from None
         stack.callback(ray.shutdown)
-        yield
+        yield Path(cluster.address_info["session_dir"]) / "logs"
 
 
 @contextlib.contextmanager

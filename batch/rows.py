@@ -59,7 +59,7 @@ def _records(lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
     except csv.Error as error:
         # From here on nobody can tell where a row ends.
         raise BatchError(
-            f'Row {number} cannot be read: {error}. A cell that opens with " must close with it, and doubles any inside.'
+            f'Row {number} cannot be read: {error}. A cell that opens with " closes with it, and doubles any inside.'
         ) from None
 
 

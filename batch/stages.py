@@ -101,7 +101,9 @@ class Runner:
         for column, cell in row.values.items():
             key, name = workflow.targets[column]
             # Load Image's choices are a listing of the whole input folder.
-            declared = None if key in row.pictures else self._host.declared_type(workflow.nodes[key]["class_type"], name)
+            declared = (
+                None if key in row.pictures else self._host.declared_type(workflow.nodes[key]["class_type"], name)
+            )
             try:
                 values[column] = typed(cell, declared, workflow.value(column))
             except RowError as error:

@@ -106,3 +106,10 @@ def container(monkeypatch, tmp_path):
     if sys.platform != "linux":
         pytest.skip("control groups are Linux's")
     return Container(monkeypatch, tmp_path / "groups")
+
+
+@pytest.fixture(scope="session")
+def batches(tmp_path_factory, models):
+    from batch_support import Batches
+
+    return Batches(tmp_path_factory.mktemp("batches"), models)

@@ -33,7 +33,11 @@ def imports(path):
         ("offload_core/**/*.py", (".offload_core", ".kernels"), set()),
         ("kernels/*.py", (".kernels",), set()),
         ("nodes/*.py", (".nodes", ".offload_core"), COMFYUI_PUBLIC),
-        ("nodes/host/*.py", (".nodes.host", ".offload_core"), {"comfy", "execution", "folder_paths", "nodes", "server"}),
+        (
+            "nodes/host/*.py",
+            (".nodes.host", ".offload_core"),
+            {"comfy", "execution", "folder_paths", "nodes", "server"},
+        ),
         ("__main__.py", (".batch",), set()),
         ("batch/*.py", (".batch", ".nodes.host"), set()),
     ],

@@ -1,4 +1,4 @@
-"""Nodes that take the place of Load Image and Save Image in a batch, so that files are decoded and encoded elsewhere."""
+"""Nodes that stand in for Load Image and Save Image in a batch, so that files are decoded and encoded elsewhere."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,0 +1,89 @@
+"""A picture-to-picture workflow on a small Flux, for batches."""
+
+import functools
+import os
+import shutil
+import time
+
+import numpy as np
+import PIL.Image
+from comfy_support import SERVED_FLUX
+
+from testbed.batches import Bench, manifest, printed
+from testbed.jobs import node
+
+FLAGS = os.environ.get("SPILLWAY_TEST_FLAGS", "").split()
+PICTURES = ("weir.png", "堰 2.png")
+SAMPLING = {"steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 0.8}
+WORKFLOW = {
+    "1": node("SpillwayLoadWithOffload", model_name=SERVED_FLUX, weights="as stored"),
+    "2": node("VAELoader", vae_name="vae.safetensors"),
+    "3": node("LoadImage", image=PICTURES[0]),
+    "4": node("VAEEncode", pixels=["3", 0], vae=["2", 0]),
+    "5": node("RandomConditioning", model=["1", 0], seed=0, tokens=8),
+    "6": node(
+        "KSampler", model=["1", 0], positive=["5", 0], negative=["5", 0], latent_image=["4", 0], seed=0, **SAMPLING
+    ),
+    "7": node("VAEDecode", samples=["6", 0], vae=["2", 0]),
+    "8": node("Probe", images=["7", 0], note="", seconds=0.0, model=["1", 0]),
+    "9": node("SaveImage", images=["8", 0], filename_prefix="dam"),
+}
+SEEDS = range(1, 9)
+COLUMNS = "6.seed,3.image,8.note\n"
+
+
+def seeded_rows(notes={}):  # noqa: B006
+    return COLUMNS + "".join(f"{seed},{PICTURES[seed % 2]},{notes.get(seed, '')}\n" for seed in SEEDS)
+
+
+def stock(base, models):
+    for path, folder, name in ((models.flux(), "diffusion_models", SERVED_FLUX), (models.vae, "vae", models.vae.name)):
+        (base / "models" / folder).mkdir(parents=True, exist_ok=True)
+        if not (base / "models" / folder / name).exists():
+            shutil.copy(path, base / "models" / folder / name)
+    for seed, name in enumerate(PICTURES):
+        pixels = np.random.default_rng(seed).integers(256, size=(32, 32, 3), dtype=np.uint8)
+        PIL.Image.fromarray(pixels).save(base / "input" / name)
+
+
+class Batches(Bench):
+    def __init__(self, base, models):
+        super().__init__(base)
+        stock(base, models)
+
+    def begin(self, rows, out, *options, workflow=WORKFLOW, **settings):
+        self.forget_sightings()
+        out.with_suffix(".csv").write_bytes(rows.encode())
+        return self.start(workflow, out.with_suffix(".csv"), out, *options, flags=FLAGS, **settings)
+
+    def run(self, rows, out, *options, status=0, **settings):
+        finish(self.begin(rows, out, *options, **settings), out, status)
+
+    def wait_for_note(self, note, process, out):
+        while not (seen := [each for each in self.sightings() if each["note"] == note]):
+            assert process.poll() is None, printed(out)[-3000:]
+            time.sleep(0.05)
+        return seen[0]
+
+    @functools.cached_property
+    def in_process(self):
+        """The folder of a run with nothing wrong, which the tests only read."""
+        self.run(seeded_rows(), self.base / "reference")
+        return self.base / "reference"
+
+
+def finish(process, out, status=0):
+    try:
+        assert process.wait(400) == status, printed(out)[-3000:]
+    finally:
+        process.kill()
+
+
+def pixels_by_seed(out):
+    done = (entry for entry in manifest(out) if entry["files"])
+    return {int(entry["values"]["6.seed"]): pixels_of(out / entry["files"][0]) for entry in done}
+
+
+def pixels_of(path):
+    with PIL.Image.open(path) as picture:
+        return picture.tobytes()

@@ -58,6 +58,7 @@ def run_on_ray(setup: Setup, rows: Iterable[Row], record: Callable[[Row], None],
 def _configure() -> None:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
+    context.target_max_block_size = 1  # In bytes, so that rows are never joined into one block.
     context.execution_no_progress_timeout_s = -1  # A row of video may take hours.
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
@@ -66,7 +67,9 @@ def _one_row_blocks(rows: Iterable[Row]) -> ray.data.Dataset:
     remaining = iter(rows)
     chunks = iter(lambda: list(itertools.islice(remaining, _ROWS_A_CHUNK)), [])
     stored = ray.data.from_arrow_refs([ray.put(as_block(chunk)) for chunk in chunks])
-    return stored.repartition(target_num_rows_per_block=1)
+    # `repartition` would wait for a node with a whole core free. With no core, this is not fused with the next stage.
+    one_task = {"compute": ray.data.TaskPoolStrategy(1), "num_cpus": 0}
+    return stored.map_batches(lambda row: row, **(_ROW_BY_ROW | one_task))
 
 
 def _pool(size: int) -> ray.data.ActorPoolStrategy:

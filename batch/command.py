@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from tqdm import tqdm
 
@@ -98,7 +99,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 class _Tally:
-    def __init__(self, folder: OutputFolder, bar: tqdm) -> None:
+    def __init__(self, folder: OutputFolder, bar: "tqdm[NoReturn]") -> None:
         self.failed = 0
         self._folder = folder
         self._bar = bar

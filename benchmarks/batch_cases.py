@@ -48,7 +48,7 @@ class _Timing(NamedTuple):
 class Cases:
     def __init__(self, base: Path, with_ray: bool) -> None:
         self._bench = Bench(base)
-        self._modes = {"In process": []} | ({"On Ray": ["--ray"]} if with_ray else {})
+        self._modes: dict[str, list[str]] = {"In process": []} | ({"On Ray": ["--ray"]} if with_ray else {})
 
     def waiting(self, count: int) -> str:
         """The workflow's own time is known exactly, so all else counts against the contender."""
@@ -103,7 +103,7 @@ class Cases:
     ) -> Iterator[tuple["subprocess.Popen[bytes]", Path]]:
         out = self._bench.base / "out"
         shutil.rmtree(out, ignore_errors=True)
-        lines = [rows[0].keys(), *(row.values() for row in rows)]
+        lines = [[*rows[0]], *([*row.values()] for row in rows)]
         out.with_suffix(".csv").write_text("".join(",".join(map(str, line)) + "\n" for line in lines))
         with self._bench.start(workflow, out.with_suffix(".csv"), out, *options) as process:
             yield process, out

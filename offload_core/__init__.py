@@ -1,8 +1,15 @@
 """Runs torch modules that are larger than the device's memory. It needs no ComfyUI."""
 
 from .errors import BudgetTooSmallError, CheckpointError, SpillError
-from .handle import Offloaded, offload
+from .handle import Offloaded
+from .in_place import is_read_in_place
+from .marks import look_up_on_cpu, never_runs, read_in_place
 from .marlin_linear import MarlinLinear
+from .offloading import offload
+from .parts import OffloadedParts
+from .preloading import preload
+from .questions import block_runs, execution_device, has_automatic_residency, is_resident, weights_may_move
+from .resources import SharedResource
 from .scope import Scope
 from .spill import model_to_mmap, to_mmap
 from .vbar import VBAR
@@ -13,9 +20,21 @@ __all__ = [
     "CheckpointError",
     "MarlinLinear",
     "Offloaded",
+    "OffloadedParts",
     "Scope",
+    "SharedResource",
     "SpillError",
+    "block_runs",
+    "execution_device",
+    "has_automatic_residency",
+    "is_read_in_place",
+    "is_resident",
+    "look_up_on_cpu",
     "model_to_mmap",
+    "never_runs",
     "offload",
+    "preload",
+    "read_in_place",
     "to_mmap",
+    "weights_may_move",
 ]

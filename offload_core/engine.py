@@ -32,24 +32,34 @@ from .workspace import Workspace
 class Engine:
     """Every method but `pack`, `step` and `lending` expects the caller to hold `arbiter.lock`."""
 
-    def __init__(self, root: torch.nn.Module, device: torch.device, name: str, ram: Size) -> None:
+    def __init__(self, root: torch.nn.Module, device: torch.device, name: str, ram: Size, scope: Scope) -> None:
         self.name = name
         self.scope = UNWATCHED
         self.step_thread: int | None = None
         self.before_reading_table: Callable[[], None] | None = None
         self.arbiter = arbiter_for(device)
         self.backend = self.arbiter.backend
-        self.parameters = Parameters(root, device, weakref.ref(self), ram)
-        self.host = HostMemory(self.backend, self.arbiter.lock, [*self.parameters.managed, *self.parameters.tables])
+        self.parameters = Parameters(root, device, weakref.ref(self), ram, scope)
+        large = [*self.parameters.managed, *self.parameters.tables, *self.parameters.in_place]
+        self.host = HostMemory(self.backend, self.arbiter.lock, large)
         self.streamer = Streamer(self.backend, self.host)
         self.workspace = Workspace(root, device, self.parameters, self.streamer)
         self.residents = Residents(self.parameters.managed, device, self.workspace)
-        self.allowance = Allowance(self.arbiter)
+        self.allowance = self._new_allowance()
         self.placement = Placement(self.allowance, self.residents, self.workspace, self.streamer, self.host)
         self.server = WeightServer(self.backend, self.residents, self.streamer, self.host)
         self.tracer = Tracer(self.backend, self.residents.rank)
         self.copies_in_use = self.workspace.copies_in_use
         self._count_scratch()
+
+    @contextlib.contextmanager
+    def watched_by(self, scope: Scope) -> Iterator[None]:
+        """Without a scope of the caller's own, that of the run goes on watching."""
+        previous, self.scope = self.scope, self.scope if scope is UNWATCHED else scope
+        try:
+            yield
+        finally:
+            self.scope = previous
 
     def set_budget(self, budget: Budget) -> None:
         """A budget that is too small, or whose spill fails, is refused, and the old one stays."""
@@ -57,6 +67,7 @@ class Engine:
         self.host.share.budget = budget.ram
         try:
             self.allowance.check(self.name, self.placement.least_bytes)
+            self.parameters.require_room_in(budget.ram)
             if self.host.private_bytes and not self.host.room().holds_private:
                 self.free_ram()
                 self.parameters.spill(self.scope)
@@ -196,6 +207,9 @@ class Engine:
             self.server.release_lingering()
             stats.loaded_bytes += trace.loaded_bytes
             stats.peak_vram_bytes = max(stats.peak_vram_bytes, vbar.held_bytes + self.placement.scratch_bytes)
+
+    def _new_allowance(self) -> Allowance:
+        return Allowance(self.arbiter)
 
     def _count_scratch(self) -> None:
         on_device = (*self.parameters.managed, *self.parameters.small)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .engine import Engine
+from .marks import running_modules
 from .parameters import is_layer
 from .weight import Weight
 
@@ -120,6 +121,17 @@ class TableForward(_Forward):
         return type(twin).forward(twin, positions.to(weight.device), *args[1:], **kwargs)
 
 
+class RefusedForward(_Forward):
+    def __init__(self, engine: Engine, module: torch.nn.Module, name: str) -> None:
+        super().__init__(engine, module)
+        self._name = name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._engine is None:
+            return self._call_original(args, kwargs)
+        raise RuntimeError(f"{self._name} was called, but it or a module around it is marked with never_runs().")
+
+
 def _autograd_keeps(weight: torch.Tensor, args: tuple[Any, ...]) -> bool:
     """A backward pass would read the weight long after the engine has reused its memory."""
     return any(isinstance(each, torch.Tensor) and each.requires_grad for each in (weight, *args))
@@ -134,4 +146,7 @@ def install_forwards(engine: Engine, root: torch.nn.Module, entry: torch.nn.Modu
             forwards.append(LayerForward(engine, module, weight))
         elif weight in engine.parameters.tables:
             forwards.append(TableForward(engine, module, weight))
-    return [ModelForward(engine, entry), *forwards]
+    running = set(running_modules(root))
+    unused = [(name, module) for name, module in root.named_modules(prefix=engine.name) if module not in running]
+    refused = [RefusedForward(engine, module, name) for name, module in unused]
+    return [ModelForward(engine, entry), *refused, *forwards]

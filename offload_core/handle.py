@@ -1,77 +1,28 @@
-"""`offload`, and the handle that controls an offloaded module."""
+"""The handle that controls an offloaded module."""
 
 import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 
 from .advice import link_advice
 from .allowance import Budget
 from .arbiter import Priority
-from .backends import DeviceLike, resolve_device
-from .encodings.layers import encoded_layers
-from .encodings.table import encoding_named
 from .engine import Engine
 from .forwards import install_forwards
 from .insight import Insight
-from .parameters import Site
+from .parameters import Site, plug_in
+from .registry import register, unregister
 from .report import Report
 from .scope import UNWATCHED, Scope
 from .sizes import SizeLike
-from .spill import spill_in_place
 
 logger = logging.getLogger(__name__)
 
 _WAITING_WORTH_ADVICE = 0.1
-
-
-def offload(
-    module: torch.nn.Module,
-    device: DeviceLike = None,
-    vram: SizeLike = "auto",
-    ram: SizeLike = "auto",
-    weights: str = "as stored",
-    *,
-    keep_free: SizeLike = "auto",
-    priority: str = "normal",
-    name: str | None = None,
-    entry: torch.nn.Module | None = None,
-    scope: Scope = UNWATCHED,
-) -> "Offloaded":
-    """Make `module` run on `device` with at most `vram` of its weights there. It is changed in place.
-
-    Sizes are text (`6 GB`, `50%`, `auto`) or whole bytes. A step is one call of `entry`, by default the module.
-    `scope` watches the encoding that `weights` asks for.
-    """
-    if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"offload() takes a torch.nn.Module, not {type(module).__name__}.")
-    budget, rank = Budget.parse(vram, keep_free, ram), Priority.named(priority)
-    quantizing, packing = encoding_named(weights)
-    device, name = resolve_device(device), name or type(module).__name__
-    encoded = encoded_layers(module, quantizing, device, name, scope) if quantizing else {}
-    # Only `release` needs the originals again, and until then they must take neither VRAM nor RAM.
-    sites = [Site(layer._parameters, "weight") for layer in encoded]
-    originals = list(zip(sites, spill_in_place([table[key] for table, key in sites], scope), strict=True))
-    try:
-        _plug(zip(sites, encoded.values(), strict=True))
-        engine = Engine(module, device, name, budget.ram)
-        if packing is not None:
-            engine.pack(packing, scope)
-        with engine.arbiter.lock:
-            engine.set_priority(rank)
-            engine.set_budget(budget)
-            return Offloaded(engine, module, module if entry is None else entry, originals)
-    except BaseException:
-        _plug(originals)
-        raise
-
-
-def _plug(tensors: Iterable[tuple[Site, torch.Tensor]]) -> None:
-    for (table, name), tensor in tensors:
-        table[name] = tensor
 
 
 class Offloaded:
@@ -91,6 +42,8 @@ class Offloaded:
         for weight in engine.parameters.sites:
             engine.parameters.renew_placeholder(weight)
         self._forwards = install_forwards(engine, module, entry)
+        engine.workspace.clear_out_unused()
+        register(module, engine)
 
     def __enter__(self) -> "Offloaded":
         return self
@@ -108,7 +61,7 @@ class Offloaded:
             device=str(engine.backend.device),
             priority=vbar.priority.name,
             weight_bytes=workspace.small_data_bytes + sum(each.layout.data_bytes for each in parameters.managed),
-            table_bytes=sum(each.wire.data_bytes for each in parameters.tables if parameters.is_looked_up(each)),
+            table_bytes=sum(each.wire.data_bytes for each in parameters.tables_on_host),
             budget_bytes=engine.placement.allowed_bytes if engine.allowance.is_auto else engine.allowance.cap,
             minimum_bytes=engine.placement.least_bytes,
             resident_bytes=engine.residents.loaded_bytes() + workspace.small_data_bytes * workspace.is_loaded,
@@ -120,13 +73,15 @@ class Offloaded:
             private_ram_bytes=engine.host.private_bytes,
         )
 
-    def rebudget(self, vram: SizeLike = None, keep_free: SizeLike = None, ram: SizeLike = None) -> None:
+    def rebudget(
+        self, vram: SizeLike = None, keep_free: SizeLike = None, ram: SizeLike = None, *, scope: Scope = UNWATCHED
+    ) -> None:
         """Change the settings given and keep the others. A lower budget holds from the moment this returns."""
         given = {
             key: size for key, size in {"vram": vram, "keep_free": keep_free, "ram": ram}.items() if size is not None
         }
         parsed = Budget.parse(**given)
-        with self._between_steps() as engine:
+        with self._between_steps() as engine, engine.watched_by(scope):
             engine.set_budget(
                 dataclasses.replace(engine.allowance.budget, **{key: getattr(parsed, key) for key in given})
             )
@@ -182,9 +137,9 @@ class Offloaded:
             engine.host.release()
             for forward in self._forwards:
                 forward.remove()
-            for weight in engine.parameters.sites:
-                engine.parameters.plug(weight, weight.stored)
-            _plug(self._originals)
+            engine.parameters.give_back()
+            plug_in(self._originals)
+            unregister(engine)
             self._released = True
 
     @contextlib.contextmanager

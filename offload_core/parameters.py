@@ -1,20 +1,24 @@
 """A module's parameters as weights: which of them the engine manages, and where each is plugged in."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from .backends import backend_for
 from .encodings.packed import Packed
 from .file_map import FileMap
+from .in_place import show_to_device
 from .layout import Layout, with_parts
+from .marks import Mark, parameter_marks
 from .placeholder import Lender, placeholder_for
 from .ram.share import fits_in_ram
-from .scope import UNWATCHED, Scope
-from .sizes import MIB, Size
+from .scope import Scope
+from .sizes import MIB, Size, format_size
 from .spill import require_values, spill_in_place, spilled
-from .tables import TakeRows, row_taker
+from .system_ram import system_ram
+from .tables import TakeRows, plain_rows, row_taker
 from .weight import Weight
 
 # Streaming costs tens of microseconds a weight whatever its size, so the smallest stay resident.
@@ -29,20 +33,27 @@ class Site(NamedTuple):
     name: str
 
 
+def plug_in(tensors: Iterable[tuple[Site, torch.Tensor]]) -> None:
+    for (table, name), tensor in tensors:
+        table[name] = tensor
+
+
 def is_layer(module: torch.nn.Module) -> bool:
     """Whether the module is one op around a `weight`, as Linear, Conv and Embedding are."""
     return module._parameters.get("weight") is not None and next(module.children(), None) is None
 
 
 class Parameters:
-    def __init__(self, root: torch.nn.Module, device: torch.device, lender: "weakref.ref[Lender]", ram: Size) -> None:
+    def __init__(
+        self, root: torch.nn.Module, device: torch.device, lender: "weakref.ref[Lender]", ram: Size, scope: Scope
+    ) -> None:
         self.sites: dict[Weight, list[Site]] = {}
         self.placeholders: dict[Weight, torch.Tensor] = {}
         self.weight_at: dict[tuple[int, str], Weight] = {}
         self._lender = lender
         by_identity: dict[int, Weight] = {}
         in_layers: dict[Weight, torch.nn.Module] = {}
-        on_host = _on_host(root, ram)
+        on_host = _on_host(root, ram, scope)
         for name, module, site in _walk(root):
             parameter = site.table[site.name]
             if id(parameter) not in by_identity:
@@ -51,27 +62,47 @@ class Parameters:
             self.sites.setdefault(weight, []).append(site)
             if site.name == "weight" and is_layer(module):
                 in_layers[weight] = module
-        total_bytes = sum(weight.wire.nbytes for weight in self.sites)
+        marks = {by_identity[identity]: mark for identity, mark in parameter_marks(root).items()}
+        total_bytes = sum(weight.wire.nbytes for weight in self.sites if weight not in marks)
         smallest_in_layer = max(1, min(_ALWAYS_WORTH_MANAGING, total_bytes // _SMALLEST_SHARE_OF_MODEL))
         self.managed: list[Weight] = []
         self.tables: dict[Weight, TakeRows] = {}
+        self.in_place = {weight: weight.stored for weight, mark in marks.items() if mark is Mark.READ_IN_PLACE}
+        self._unused = {weight: None for weight, mark in marks.items() if mark is Mark.NEVER_RUNS}
         self.holds_tables = False
         self._always_small: list[Weight] = []
         for weight, sites in self.sites.items():
             smallest = smallest_in_layer if weight in in_layers else _ALWAYS_WORTH_MANAGING
+            if weight in marks:
+                if marks[weight] is Mark.LOOKED_UP:
+                    self.tables[weight] = plain_rows
             # A tied table is read whole by its other layer.
-            if weight in in_layers and len(sites) == 1 and (take_rows := row_taker(in_layers[weight])):
+            elif weight in in_layers and len(sites) == 1 and (take_rows := row_taker(in_layers[weight])):
                 self.tables[weight] = take_rows
             elif weight.stored.dim() > 1 and weight.wire.nbytes >= smallest:
                 self.managed.append(weight)
             else:
                 self._always_small.append(weight)
-        self.files = self._find_files()
+        self.require_room_in(ram)
+        self.in_place = {weight: show_to_device(weight, backend_for(device), scope) for weight in self.in_place}
+        self._spill(self._unused, scope)
 
     @property
     def small(self) -> list[Weight]:
         """The weights that are on the device whenever the model runs."""
         return [*self._always_small, *(table for table in self.tables if not self.is_looked_up(table))]
+
+    @property
+    def tables_on_host(self) -> list[Weight]:
+        return [*filter(self.is_looked_up, self.tables), *self.in_place]
+
+    def weights_of(self, module: torch.nn.Module) -> list[Weight]:
+        """Its own, without its children's."""
+        table = module._parameters
+        return [self.weight_at[id(table), name] for name in table if (id(table), name) in self.weight_at]
+
+    def stays_on_host(self, weight: Weight) -> bool:
+        return weight in self.in_place or weight in self._unused or self.is_looked_up(weight)
 
     def is_looked_up(self, weight: Weight) -> bool:
         """Whether it is a table that stays on the host. Patches and wrappers need all of it."""
@@ -82,12 +113,17 @@ class Parameters:
         for file_map in self.files:
             file_map.require_unchanged()
 
+    def require_room_in(self, ram: Size) -> None:
+        needed = sum(weight.wire.data_bytes for weight in self.in_place)
+        if needed and (cap := ram.resolve(system_ram().total)) is not None and cap < needed:
+            raise ValueError(
+                f"ram: {format_size(cap)} is too little for what is read in place, which cannot be spilled: "
+                f"{', '.join(weight.name for weight in self.in_place)} ({format_size(needed, round_up=True)})."
+            )
+
     def spill(self, scope: Scope) -> None:
         """Move the large weights that are in ordinary RAM to a file."""
-        private = [weight for weight in (*self.managed, *self.tables) if weight.is_private]
-        for weight, moved in zip(private, spill_in_place([weight.stored for weight in private], scope), strict=True):
-            weight.move_to(moved)
-        self.files = self._find_files()
+        self._spill([*self.managed, *self.tables], scope)
 
     def pack(self, packed: Mapping[Weight, Packed]) -> None:
         for weight, form in packed.items():
@@ -99,8 +135,21 @@ class Parameters:
             table[name] = tensor
 
     def renew_placeholder(self, weight: Weight) -> None:
-        self.placeholders[weight] = placeholder_for(weight, self._lender)
-        self.plug(weight, self.placeholders[weight])
+        shown = self.in_place[weight] if weight in self.in_place else placeholder_for(weight, self._lender)
+        self.placeholders[weight] = shown
+        self.plug(weight, shown)
+
+    def give_back(self) -> None:
+        for weight in self.sites:
+            self.plug(weight, weight.stored)
+        for weight in self.in_place:  # Their pages are unlocked with their last view.
+            self.placeholders[weight] = self.in_place[weight] = weight.stored
+
+    def _spill(self, weights: Iterable[Weight], scope: Scope) -> None:
+        private = [weight for weight in weights if weight.is_private]
+        for weight, moved in zip(private, spill_in_place([weight.stored for weight in private], scope), strict=True):
+            weight.move_to(moved)
+        self.files = self._find_files()
 
     def _find_files(self) -> set[FileMap]:
         return {file_map for weight in self.sites for file_map in weight.files}
@@ -113,17 +162,17 @@ def _walk(root: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, Site]]:
                 yield f"{prefix}.{name}" if prefix else name, module, Site(module._parameters, name)
 
 
-def _on_host(root: torch.nn.Module, ram: Size) -> dict[int, torch.Tensor]:
+def _on_host(root: torch.nn.Module, ram: Size, scope: Scope) -> dict[int, torch.Tensor]:
     """Each parameter by its identity or, for one on a device, a copy: in RAM if they all fit, else in a file."""
     for name, parameter in root.named_parameters():
         require_values(name, parameter)
     on_host: dict[int, torch.Tensor] = {id(parameter): parameter for parameter in root.parameters()}
     elsewhere = [parameter for parameter in on_host.values() if parameter.device.type != "cpu"]
     if fits_in_ram(Layout(elsewhere).data_bytes, ram):
-        copies: list[torch.Tensor] = [
-            torch.nn.Parameter(with_parts(each, lambda part: part.detach().cpu()), each.requires_grad)
-            for each in elsewhere
-        ]
+        copies: list[torch.Tensor] = []
+        for each in elsewhere:
+            scope.checkpoint()
+            copies.append(torch.nn.Parameter(with_parts(each, lambda part: part.detach().cpu()), each.requires_grad))
     else:
-        copies = spilled(elsewhere, UNWATCHED)
+        copies = spilled(elsewhere, scope)
     return on_host | dict(zip(map(id, elsewhere), copies, strict=True))

@@ -5,7 +5,9 @@ from collections import deque
 
 import torch
 
+from .marks import running_modules
 from .parameters import Parameters, Site
+from .resources import hold_resources, let_resources_go
 from .scope import Scope
 from .sizes import align_up
 from .streamer import Streamer
@@ -38,10 +40,9 @@ class Workspace:
 
     def survey(self) -> None:
         """Look at the module as it is now: a host may have swapped submodules since the last run."""
-        root = self._root()
         others = {
             (id(table), name): Site(table, name)
-            for module in (root.modules() if root is not None else ())
+            for module in self._running_modules()
             for table in (module._parameters, module._buffers)
             for name, tensor in table.items()
             if tensor is not None and (id(table), name) not in self._parameters.weight_at
@@ -56,7 +57,19 @@ class Workspace:
         self.small_data_bytes = sum(sizes)
         self.small_bytes = sum(align_up(nbytes, _TORCH_BLOCK) for nbytes in sizes)
 
+    def clear_out_unused(self) -> None:
+        """Take the buffers of modules that never run off the device."""
+        root = self._root()
+        for module in set(root.modules() if root is not None else ()).difference(self._running_modules()):
+            for name in module._buffers:
+                _move(Site(module._buffers, name), torch.device("cpu"))
+
+    def holds(self, weight: Weight) -> bool:
+        return weight in self._loaded
+
     def load(self, scope: Scope) -> None:
+        if not self.is_loaded:
+            hold_resources(self._running_modules(), scope)
         self.is_loaded = True
         for weight in self._parameters.small:
             if weight not in self._loaded:
@@ -80,6 +93,11 @@ class Workspace:
         for site in self._others.values():
             _move(site, torch.device("cpu"))
         self.is_loaded = False
+        let_resources_go(self._running_modules())
+
+    def _running_modules(self) -> list[torch.nn.Module]:
+        root = self._root()
+        return [] if root is None else running_modules(root)
 
     def _unload(self, weights: set[Weight]) -> None:
         self._loaded -= weights

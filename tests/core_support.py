@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 
+from spillway.offload_core import Scope
 from spillway.offload_core.backends import backend_for
 
 needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch, for its NVRTC")
@@ -47,6 +48,20 @@ def make_stack(device, depth=8, seed=0):
 
 def size_of(model):
     return sum(tensor.nbytes for tensor in model.state_dict().values())
+
+
+class CancelledError(BaseException):
+    pass
+
+
+def cancelling_at(count):
+    calls = iter(range(count))
+
+    def check():
+        if next(calls, None) is None:
+            raise CancelledError
+
+    return Scope(check)
 
 
 def stall_compute(device, seconds):

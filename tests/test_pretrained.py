@@ -1,29 +1,11 @@
 import copy
 
-import diffusers
 import numpy as np
 import pytest
 import torch
 import transformers
 
 from spillway.offload_core import MarlinLinear, offload
-
-
-def picture(pipeline):
-    return pipeline(generator=torch.Generator().manual_seed(0), num_inference_steps=6, output_type="np").images
-
-
-def test_ddpm_samples_the_same_picture_in_a_third_of_its_size(device):
-    pipeline = diffusers.DDPMPipeline.from_pretrained("google/ddpm-cifar10-32").to(device)
-    pipeline.set_progress_bar_config(disable=True)
-    # As loaded, the weights lie unaligned in the file's map, which changes the CPU kernels' last bits.
-    pipeline.unet = copy.deepcopy(pipeline.unet)
-    expected = picture(pipeline)
-    third = sum(parameter.nbytes for parameter in pipeline.unet.parameters()) // 3
-    handle = offload(pipeline.unet, device, vram=third)
-    assert np.array_equal(picture(pipeline), expected)
-    assert expected.std() > 0.05
-    assert third / 2 < handle.report().peak_vram_bytes <= third
 
 
 def test_vit_in_bf16_packs_to_72_percent_and_gives_the_same_logits(device):

@@ -1,4 +1,4 @@
-"""The demo and the benchmark run to their end. Their times are not judged here."""
+"""The demo, the benchmarks and the library's examples run to their end. Their times are not judged here."""
 
 import re
 import subprocess
@@ -34,3 +34,11 @@ def test_the_benchmark(tmp_path, monkeypatch):
 def test_the_ram_benchmark():
     printed = run("benchmarks/ram.py", "--small")
     assert printed.count("| yes |") == 8  # Two spills, two sizes and four stages, each exact.
+
+
+def test_the_examples_of_the_library(capsys):
+    page, names = (CHECKOUT / "docs" / "library.md").read_text(encoding="utf-8"), {}
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, names)
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("denoiser: ", ": resident", ": streamed", "100%", "released"))

@@ -90,6 +90,10 @@ class Backend:
     def unregister(self, address: int) -> None:
         """Unlock what `register` locked, once no copy reads it."""
 
+    def view_of_host(self, pages: torch.Tensor) -> torch.Tensor:
+        """Host pages as a tensor on the device, locked for as long as it or a view of it lives."""
+        raise OSError("that needs an NVIDIA GPU and cuda-bindings")
+
     def mark(self, timed: bool = False) -> Event:
         """Record an event in the compute stream."""
         return PastEvent()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from ..sizes import MIB
 from .address_space import AddressSpace, page_size, paged_or_plain
@@ -40,6 +41,9 @@ class CpuBackend(Backend):
 
     def reserve(self, nbytes: int, page_bytes: int) -> AddressSpace:
         return paged_or_plain(HostReservation, nbytes, page_bytes, super().reserve(nbytes, page_bytes))
+
+    def view_of_host(self, pages: torch.Tensor) -> torch.Tensor:
+        return from_dlpack(pages)  # A storage of its own, as on a GPU.
 
     def copy(self, target: torch.Tensor, pieces: Sequence[Piece], after: Sequence[Event], timed: bool) -> Transfer:
         # Compute runs on the caller's thread, so the events in `after` have already passed.

@@ -12,9 +12,10 @@ from cuda.bindings import driver
 from ..sizes import MIB
 from .address_space import AddressSpace, page_size, paged_or_plain
 from .base import Piece
-from .torch_cuda import TorchCudaBackend, register_flags
+from .torch_cuda import REGISTER_PORTABLE, TorchCudaBackend, register_flags
 
 _LARGEST_PAGE = 32 * MIB
+_REGISTER_DEVICE_MAP = 0x02
 
 
 class DriverError(OSError):
@@ -72,9 +73,29 @@ class CudaReservation:
         del self._mapped[self._address + offset]
 
     def view(self, offset: int, nbytes: int) -> torch.Tensor:
-        interface = {"shape": (nbytes,), "typestr": "|u1", "data": (self._address + offset, False), "version": 2}
-        window = SimpleNamespace(__cuda_array_interface__=interface, reservation=self)
-        return torch.as_tensor(window, device=self._backend.device)
+        return _bytes_at(self._address + offset, nbytes, self._backend.device, owner=self)
+
+
+class _MappedHostPages:
+    def __init__(self, context: Any, pages: torch.Tensor) -> None:
+        with _current(context):
+            _checked(
+                driver.cuMemHostRegister(pages.data_ptr(), pages.numel(), REGISTER_PORTABLE | _REGISTER_DEVICE_MAP)
+            )
+            weakref.finalize(self, _unmap_host, context, pages).atexit = False
+            # On Windows this is not the host's address.
+            self.address = int(_checked(driver.cuMemHostGetDevicePointer(pages.data_ptr(), 0)))
+
+
+def _unmap_host(context: Any, pages: torch.Tensor) -> None:
+    with _current(context):
+        driver.cuCtxSynchronize()
+        driver.cuMemHostUnregister(pages.data_ptr())
+
+
+def _bytes_at(address: int, nbytes: int, device: torch.device, owner: object) -> torch.Tensor:
+    interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface, owner=owner), device=device)
 
 
 def _free(context: Any, address: int, nbytes: int, mapped: dict[int, int]) -> None:
@@ -126,6 +147,10 @@ class CudaBackend(TorchCudaBackend):
         with _current(self.context):
             driver.cuStreamSynchronize(self._copy_stream_handle)
             driver.cuMemHostUnregister(address)
+
+    def view_of_host(self, pages: torch.Tensor) -> torch.Tensor:
+        mapped = _MappedHostPages(self.context, pages)
+        return _bytes_at(mapped.address, pages.numel(), self.device, owner=mapped)
 
     # Every layer calls these, so they skip torch's wrappers.
     push_range = staticmethod(torch._C._nvtx.rangePushA)

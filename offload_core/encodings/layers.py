@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from ...kernels.quantizing import NotFiniteError
 from ..errors import CheckpointError
 from ..layout import Layout
+from ..marks import parameter_marks
 from ..scope import Scope
 from ..spill import require_values
 from .base import Encoding, Parts, ReadRows, Shape
@@ -33,11 +34,12 @@ def encoded_layers(
 
     Weights that are quantized already are left out unless `rows_of_quantized` can read them.
     """
-    layers = trunk_linears(root)
+    layers, marks = trunk_linears(root), parameter_marks(root)
     sources = {
         name: weight
         for name, weight in ((name, layer.get_parameter("weight")) for name, layer in layers.items())
-        if (rows_of_quantized or not is_traceable_wrapper_subclass(weight))
+        if id(weight) not in marks
+        and (rows_of_quantized or not is_traceable_wrapper_subclass(weight))
         and encoding.encoded_bytes(_shape(weight)) < Layout([weight]).data_bytes
     }
     for name, parameter in root.named_parameters():

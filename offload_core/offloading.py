@@ -1,0 +1,144 @@
+"""`offload`: puts a module, or several, under the engine."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, overload
+
+import torch
+
+from .allowance import Budget
+from .arbiter import Priority, arbiter_for
+from .backends import DeviceLike, resolve_device
+from .encodings.base import Encoding, Packing
+from .encodings.layers import encoded_layers
+from .encodings.table import encoding_named
+from .engine import Engine
+from .handle import Offloaded
+from .parameters import Site, plug_in
+from .parts import OffloadedParts, RamDivision
+from .scope import UNWATCHED, Scope
+from .shared_budget import PartEngine, SharedBudget
+from .sizes import AUTO, Size, SizeLike
+from .spill import spill_in_place
+
+_NewEngine = Callable[[torch.nn.Module, torch.device, str, Size, Scope], Engine]
+
+
+class _Request(NamedTuple):
+    device: torch.device
+    budget: Budget
+    priority: Priority
+    quantizing: Encoding | None
+    packing: Packing | None
+    scope: Scope
+
+
+@overload
+def offload(
+    module: torch.nn.Module,
+    device: DeviceLike = ...,
+    vram: SizeLike = ...,
+    ram: SizeLike = ...,
+    weights: str = ...,
+    *,
+    keep_free: SizeLike = ...,
+    priority: str = ...,
+    name: str | None = ...,
+    entry: torch.nn.Module | None = ...,
+    scope: Scope = ...,
+) -> Offloaded: ...
+
+
+@overload
+def offload(
+    module: Mapping[str, object],
+    device: DeviceLike = ...,
+    vram: SizeLike = ...,
+    ram: SizeLike = ...,
+    weights: str = ...,
+    *,
+    keep_free: SizeLike = ...,
+    priority: str = ...,
+    name: str | None = ...,
+    scope: Scope = ...,
+) -> OffloadedParts: ...
+
+
+def offload(
+    module: torch.nn.Module | Mapping[str, object],
+    device: DeviceLike = None,
+    vram: SizeLike = "auto",
+    ram: SizeLike = "auto",
+    weights: str = "as stored",
+    *,
+    keep_free: SizeLike = "auto",
+    priority: str = "normal",
+    name: str | None = None,
+    entry: torch.nn.Module | None = None,
+    scope: Scope = UNWATCHED,
+) -> Offloaded | OffloadedParts:
+    """Make `module` run on `device` with at most `vram` of its weights there. It is changed in place.
+
+    The modules in a mapping, such as a pipeline's `components`, share the budgets. Its other values are left alone.
+    Sizes are text (`6 GB`, `50%`, `auto`) or whole bytes. A step is one call of `entry`, by default the module.
+    `scope` watches the copying, spilling and encoding that this call does.
+    """
+    if not isinstance(module, torch.nn.Module | Mapping):
+        raise TypeError(f"offload() takes a torch.nn.Module or a dict of them, not {type(module).__name__}.")
+    budget, rank, encoding = Budget.parse(vram, keep_free, ram), Priority.named(priority), encoding_named(weights)
+    request = _Request(resolve_device(device), budget, rank, *encoding, scope)
+    if isinstance(module, torch.nn.Module):
+        return _offload_one(module, module if entry is None else entry, name or type(module).__name__, request, Engine)
+    if entry is not None:
+        raise TypeError("offload() takes an entry only with one module. Of several, each is its own.")
+    return _offload_parts(module, f"{name}." if name else "", request)
+
+
+def _offload_one(
+    module: torch.nn.Module, entry: torch.nn.Module, name: str, request: _Request, new_engine: _NewEngine
+) -> Offloaded:
+    device, budget, priority, quantizing, packing, scope = request
+    encoded = encoded_layers(module, quantizing, device, name, scope) if quantizing else {}
+    # Only `release` needs the originals again, and until then they must take neither VRAM nor RAM.
+    sites = [Site(layer._parameters, "weight") for layer in encoded]
+    originals = list(zip(sites, spill_in_place([table[key] for table, key in sites], scope), strict=True))
+    try:
+        plug_in(zip(sites, encoded.values(), strict=True))
+        engine = new_engine(module, device, name, budget.ram, scope)
+        if packing is not None:
+            engine.pack(packing, scope)
+        with engine.arbiter.lock, engine.watched_by(scope):
+            engine.set_priority(priority)
+            engine.set_budget(budget)
+            return Offloaded(engine, module, entry, originals)
+    except BaseException:
+        plug_in(originals)
+        raise
+
+
+def _offload_parts(values: Mapping[str, object], prefix: str, request: _Request) -> OffloadedParts:
+    modules = {key: value for key, value in values.items() if isinstance(value, torch.nn.Module)}
+    if not modules:
+        raise ValueError("offload() found no torch.nn.Module in the dict.")
+    names = {module: key for key, module in modules.items()}
+    _require_separate(names)
+    shared, ram = SharedBudget(arbiter_for(request.device)), RamDivision(list(names))
+    new_engine, handles = functools.partial(PartEngine, shared), {}
+    with contextlib.ExitStack() as undo:
+        for (module, key), share in zip(names.items(), ram.shares(request.budget.ram), strict=True):
+            own = request._replace(budget=dataclasses.replace(request.budget, vram=AUTO, ram=share))
+            handles[module] = undo.enter_context(_offload_one(module, module, f"{prefix}{key}", own, new_engine))
+        parts = OffloadedParts({key: handles[module] for key, module in modules.items()}, shared, ram)
+        parts.rebudget(request.budget.vram)
+        undo.pop_all()
+    return parts
+
+
+def _require_separate(names: Mapping[torch.nn.Module, str]) -> None:
+    first_names: dict[int, str] = {}
+    for module, key in names.items():
+        for name, parameter in module.named_parameters(prefix=str(key)):
+            if (first := first_names.setdefault(id(parameter), name)) != name:
+                raise ValueError(f"{first} and {name} are tied. Offload those two parts as one torch.nn.ModuleDict.")

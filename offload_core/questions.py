@@ -1,0 +1,82 @@
+"""What a model's own code may ask, from any thread and inside its forward too. Nothing here waits for a step."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from .engine import Engine
+from .registry import engine_of, engines_within, require_module
+from .weight import Weight
+
+
+class BlockRun(NamedTuple):
+    """The blocks `[start:stop]`."""
+
+    start: int
+    stop: int
+    resident: bool
+
+
+def execution_device(module: torch.nn.Module) -> torch.device:
+    """Where its inputs belong. For a module that is not offloaded, that is where its first tensor is."""
+    require_module(module, "execution_device")
+    for each in module.modules():
+        if engine := engine_of(each):
+            return engine.backend.device
+        for tensor in itertools.chain(each.parameters(recurse=False), each.buffers(recurse=False)):
+            return tensor.device
+    return torch.empty(0).device
+
+
+def is_resident(module: torch.nn.Module) -> bool:
+    """Whether a call now would find all its weights on the device."""
+    require_module(module, "is_resident")
+    return all(_is_loaded(engine, weight) for engine, weight in _movable_weights(module))
+
+
+def block_runs(blocks: Iterable[torch.nn.Module]) -> list[BlockRun]:
+    """A block is resident if none of its weights streams, once the step in progress has loaded what it may keep."""
+    runs, start = [], 0
+    for resident, alike in itertools.groupby(map(_stays, blocks)):
+        runs.append(BlockRun(start, start := start + len(list(alike)), resident))
+    return runs
+
+
+def has_automatic_residency(module: torch.nn.Module) -> bool:
+    """Whether free memory, and no `vram` budget, decides how much of it is resident."""
+    require_module(module, "has_automatic_residency")
+    return any(engine.allowance.is_auto for engine in engines_within(module))
+
+
+def weights_may_move(module: torch.nn.Module) -> bool:
+    """Also true of residents: a CUDA graph replays behind the engine's back, so nothing would hold their pages."""
+    require_module(module, "weights_may_move")
+    looks_up = any(engine.parameters.is_looked_up(weight) for engine, weight in _weights(module))
+    return looks_up or any(True for _ in _movable_weights(module))
+
+
+def _stays(block: torch.nn.Module) -> bool:
+    require_module(block, "block_runs")
+    return all(_is_loaded(*each) or _is_planned(*each) for each in _movable_weights(block))
+
+
+def _is_loaded(engine: Engine, weight: Weight) -> bool:
+    residents = engine.residents
+    return residents.is_loaded(weight) if weight in residents.rank else engine.workspace.holds(weight)
+
+
+def _is_planned(engine: Engine, weight: Weight) -> bool:
+    placement, rank = engine.placement, engine.residents.rank
+    return placement.is_current and weight in rank and rank[weight] < placement.split.residents
+
+
+def _movable_weights(module: torch.nn.Module) -> Iterator[tuple[Engine, Weight]]:
+    return ((engine, weight) for engine, weight in _weights(module) if not engine.parameters.stays_on_host(weight))
+
+
+def _weights(module: torch.nn.Module) -> Iterator[tuple[Engine, Weight]]:
+    for each in module.modules():
+        if engine := engine_of(each):
+            yield from ((engine, weight) for weight in engine.parameters.weights_of(each))

@@ -40,8 +40,7 @@ class Engine:
         self.arbiter = arbiter_for(device)
         self.backend = self.arbiter.backend
         self.parameters = Parameters(root, device, weakref.ref(self), ram, scope)
-        large = [*self.parameters.managed, *self.parameters.tables, *self.parameters.in_place]
-        self.host = HostMemory(self.backend, self.arbiter.lock, large)
+        self.host = HostMemory(self.backend, self.arbiter.lock, [*self.parameters.managed, *self.parameters.tables])
         self.streamer = Streamer(self.backend, self.host)
         self.workspace = Workspace(root, device, self.parameters, self.streamer)
         self.residents = Residents(self.parameters.managed, device, self.workspace)
@@ -63,16 +62,15 @@ class Engine:
 
     def set_budget(self, budget: Budget) -> None:
         """A budget that is too small, or whose spill fails, is refused, and the old one stays."""
+        previous_ram, self.host.share.budget = self.host.share.budget, self.parameters.ram_beside_tables(budget.ram)
         previous, self.allowance.budget = self.allowance.budget, budget
-        self.host.share.budget = budget.ram
         try:
             self.allowance.check(self.name, self.placement.least_bytes)
-            self.parameters.require_room_in(budget.ram)
             if self.host.private_bytes and not self.host.room().holds_private:
                 self.free_ram()
                 self.parameters.spill(self.scope)
         except BaseException:
-            self.allowance.budget, self.host.share.budget = previous, previous.ram
+            self.allowance.budget, self.host.share.budget = previous, previous_ram
             raise
         if budget.ram != previous.ram:
             self.host.fit_budget()

@@ -11,6 +11,7 @@ import torch
 from .engine import Engine
 from .marks import running_modules
 from .parameters import is_layer
+from .tables import row_taker
 from .weight import Weight
 
 
@@ -144,7 +145,7 @@ def install_forwards(engine: Engine, root: torch.nn.Module, entry: torch.nn.Modu
         weight = engine.parameters.weight_at[id(module._parameters), "weight"]
         if weight in engine.residents.rank:
             forwards.append(LayerForward(engine, module, weight))
-        elif weight in engine.parameters.tables:
+        elif weight in engine.parameters.tables and row_taker(module):
             forwards.append(TableForward(engine, module, weight))
     running = set(running_modules(root))
     unused = [(name, module) for name, module in root.named_modules(prefix=engine.name) if module not in running]

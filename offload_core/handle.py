@@ -55,6 +55,7 @@ class Offloaded:
         """Safe from any thread, and never waits for a step."""
         engine = self._engine
         vbar, workspace, parameters = engine.residents.vbar, engine.workspace, engine.parameters
+        in_place = sum(each.wire.data_bytes for each in parameters.in_place)
         return Report(
             **dataclasses.asdict(engine.tracer.stats),
             name=engine.name,
@@ -68,9 +69,9 @@ class Offloaded:
             held_bytes=vbar.held_bytes,
             ring_bytes=engine.streamer.ring_bytes,
             pinned_bytes=vbar.residency().pinned_bytes,
-            ram_budget_bytes=engine.host.share.allowed_bytes,
+            ram_budget_bytes=engine.host.share.allowed_bytes + in_place,
             locked_ram_bytes=engine.host.locked_bytes,
-            private_ram_bytes=engine.host.private_bytes,
+            private_ram_bytes=engine.host.private_bytes + in_place,
         )
 
     def rebudget(
@@ -133,14 +134,16 @@ class Offloaded:
         if self._released:
             return
         with self._between_steps() as engine:
-            engine.free_vram()
-            engine.host.release()
-            for forward in self._forwards:
-                forward.remove()
-            engine.parameters.give_back()
-            plug_in(self._originals)
-            unregister(engine)
-            self._released = True
+            try:
+                engine.free_vram()
+            finally:  # A shared resource's `release` may raise.
+                engine.host.release()
+                for forward in self._forwards:
+                    forward.remove()
+                engine.parameters.give_back()
+                plug_in(self._originals)
+                unregister(engine)
+                self._released = True
 
     @contextlib.contextmanager
     def _between_steps(self) -> Iterator[Engine]:

@@ -18,6 +18,10 @@ def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [part for name in tensor.__tensor_flatten__()[0] for part in plain_parts(getattr(tensor, name))]
 
 
+def is_plain(value: object) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter)
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill one run of memory, in any order of dimensions."""
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()

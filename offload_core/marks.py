@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 
+from .layout import is_plain
 from .registry import engine_of, require_module
 
 AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
@@ -23,6 +24,8 @@ def look_up_on_cpu(embedding: AnyModule) -> AnyModule:
     """Once offloaded, the table stays on the host, and only the rows asked for go to the device."""
     if not isinstance(embedding, torch.nn.Embedding):
         raise TypeError(f"look_up_on_cpu() takes a torch.nn.Embedding, not {type(embedding).__name__}.")
+    if embedding.max_norm is not None:
+        raise ValueError("look_up_on_cpu() cannot take an embedding with max_norm, which changes its own table.")
     return _marked(embedding, Mark.LOOKED_UP)
 
 
@@ -73,6 +76,9 @@ def parameter_marks(root: torch.nn.Module) -> dict[int, Mark]:
 
 def _agreed(users: dict[str, tuple[torch.nn.Module, Mark | None]]) -> Mark | None:
     name_by_mark = {mark: name for name, (_, mark) in users.items() if mark is not None}
+    for mark, name in name_by_mark.items():
+        if not is_plain(weight := users[name][0].weight):
+            raise ValueError(f"{name} is a {type(weight).__name__}, and {mark.value}() needs a plain tensor.")
     if len(name_by_mark) > 1:
         both = " and ".join(f"{name} ({mark.value})" for mark, name in name_by_mark.items())
         raise ValueError(f"{both} are tied, and have different marks. Keep one.")

@@ -18,6 +18,7 @@ from .engine import Engine
 from .handle import Offloaded
 from .parameters import Site, plug_in
 from .parts import OffloadedParts, RamDivision
+from .resources import owns_resources
 from .scope import UNWATCHED, Scope
 from .shared_budget import PartEngine, SharedBudget
 from .sizes import AUTO, Size, SizeLike
@@ -124,7 +125,7 @@ def _offload_parts(values: Mapping[str, object], prefix: str, request: _Request)
         raise ValueError("offload() found no torch.nn.Module in the dict.")
     names = {module: key for key, module in modules.items()}
     _require_separate(names)
-    shared, ram = SharedBudget(arbiter_for(request.device)), RamDivision(list(names))
+    shared, ram = SharedBudget(arbiter_for(request.device)), RamDivision(names)
     new_engine, handles = functools.partial(PartEngine, shared), {}
     with contextlib.ExitStack() as undo:
         for (module, key), share in zip(names.items(), ram.shares(request.budget.ram), strict=True):
@@ -137,8 +138,15 @@ def _offload_parts(values: Mapping[str, object], prefix: str, request: _Request)
 
 
 def _require_separate(names: Mapping[torch.nn.Module, str]) -> None:
-    first_names: dict[int, str] = {}
-    for module, key in names.items():
-        for name, parameter in module.named_parameters(prefix=str(key)):
-            if (first := first_names.setdefault(id(parameter), name)) != name:
+    """One part's unloading would take from another what they share."""
+    first_uses: dict[int, tuple[str, str]] = {}
+    for root, key in names.items():
+        loaded = [(name, module) for name, module in root.named_modules(prefix=str(key)) if _has_state(module)]
+        for name, each in (*root.named_parameters(prefix=str(key)), *loaded):
+            first_key, first = first_uses.setdefault(id(each), (key, name))
+            if first_key != key:
                 raise ValueError(f"{first} and {name} are tied. Offload those two parts as one torch.nn.ModuleDict.")
+
+
+def _has_state(module: torch.nn.Module) -> bool:
+    return owns_resources(module) or any(True for _ in module.buffers(recurse=False))

@@ -9,16 +9,15 @@ import torch
 from .backends import backend_for
 from .encodings.packed import Packed
 from .file_map import FileMap
-from .in_place import show_to_device
+from .in_place import ram_left, show_to_device
 from .layout import Layout, with_parts
 from .marks import Mark, parameter_marks
-from .placeholder import Lender, placeholder_for
+from .placeholder import Lender, Placeholder, placeholder_for
 from .ram.share import fits_in_ram
 from .scope import Scope
-from .sizes import MIB, Size, format_size
+from .sizes import MIB, Size
 from .spill import require_values, spill_in_place, spilled
-from .system_ram import system_ram
-from .tables import TakeRows, plain_rows, row_taker
+from .tables import TablePlaceholder, TakeRows, plain_rows, row_taker
 from .weight import Weight
 
 # Streaming costs tens of microseconds a weight whatever its size, so the smallest stay resident.
@@ -62,13 +61,12 @@ class Parameters:
             self.sites.setdefault(weight, []).append(site)
             if site.name == "weight" and is_layer(module):
                 in_layers[weight] = module
-        marks = {by_identity[identity]: mark for identity, mark in parameter_marks(root).items()}
+        self._marks = marks = {by_identity[identity]: mark for identity, mark in parameter_marks(root).items()}
         total_bytes = sum(weight.wire.nbytes for weight in self.sites if weight not in marks)
         smallest_in_layer = max(1, min(_ALWAYS_WORTH_MANAGING, total_bytes // _SMALLEST_SHARE_OF_MODEL))
         self.managed: list[Weight] = []
         self.tables: dict[Weight, TakeRows] = {}
         self.in_place = {weight: weight.stored for weight, mark in marks.items() if mark is Mark.READ_IN_PLACE}
-        self._unused = {weight: None for weight, mark in marks.items() if mark is Mark.NEVER_RUNS}
         self.holds_tables = False
         self._always_small: list[Weight] = []
         for weight, sites in self.sites.items():
@@ -83,9 +81,9 @@ class Parameters:
                 self.managed.append(weight)
             else:
                 self._always_small.append(weight)
-        self.require_room_in(ram)
+        self.ram_beside_tables(ram)
         self.in_place = {weight: show_to_device(weight, backend_for(device), scope) for weight in self.in_place}
-        self._spill(self._unused, scope)
+        self._spill([weight for weight, mark in marks.items() if mark is Mark.NEVER_RUNS], scope)
 
     @property
     def small(self) -> list[Weight]:
@@ -102,7 +100,7 @@ class Parameters:
         return [self.weight_at[id(table), name] for name in table if (id(table), name) in self.weight_at]
 
     def stays_on_host(self, weight: Weight) -> bool:
-        return weight in self.in_place or weight in self._unused or self.is_looked_up(weight)
+        return self._marks.get(weight) in (Mark.READ_IN_PLACE, Mark.NEVER_RUNS) or self.is_looked_up(weight)
 
     def is_looked_up(self, weight: Weight) -> bool:
         """Whether it is a table that stays on the host. Patches and wrappers need all of it."""
@@ -113,13 +111,9 @@ class Parameters:
         for file_map in self.files:
             file_map.require_unchanged()
 
-    def require_room_in(self, ram: Size) -> None:
-        needed = sum(weight.wire.data_bytes for weight in self.in_place)
-        if needed and (cap := ram.resolve(system_ram().total)) is not None and cap < needed:
-            raise ValueError(
-                f"ram: {format_size(cap)} is too little for what is read in place, which cannot be spilled: "
-                f"{', '.join(weight.name for weight in self.in_place)} ({format_size(needed, round_up=True)})."
-            )
+    def ram_beside_tables(self, ram: Size) -> Size:
+        """What the tables that are read in place leave of a budget."""
+        return ram_left(ram, {weight.name: weight.wire.data_bytes for weight in self.in_place})
 
     def spill(self, scope: Scope) -> None:
         """Move the large weights that are in ordinary RAM to a file."""
@@ -135,7 +129,8 @@ class Parameters:
             table[name] = tensor
 
     def renew_placeholder(self, weight: Weight) -> None:
-        shown = self.in_place[weight] if weight in self.in_place else placeholder_for(weight, self._lender)
+        kind = TablePlaceholder if self._marks.get(weight) is Mark.LOOKED_UP else Placeholder
+        shown = self.in_place[weight] if weight in self.in_place else placeholder_for(weight, self._lender, kind)
         self.placeholders[weight] = shown
         self.plug(weight, shown)
 

@@ -1,12 +1,14 @@
 """The handle of several named modules under one budget."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
 
 import torch
 
 from .allowance import Budget
 from .handle import Offloaded
+from .in_place import ram_left
 from .marks import Mark, parameter_marks
 from .report import Report
 from .scope import UNWATCHED, Scope
@@ -18,22 +20,21 @@ from .system_ram import system_ram
 class RamDivision:
     """Idle parts keep their RAM, so each has a fixed share: its tables that are read in place, and the rest by size."""
 
-    def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
-        self._locked = [_bytes_read_in_place(module) for module in modules]
-        self._sizes = [max(1, sum(each.nbytes for each in module.parameters())) for module in modules]
+    def __init__(self, names: Mapping[torch.nn.Module, str]) -> None:
+        self._tables: dict[str, int] = {}
+        self._parts: list[tuple[int, int]] = []
+        for module, key in names.items():
+            marks, sizes = parameter_marks(module), Counter[Mark | None]()
+            for name, parameter in module.named_parameters(prefix=str(key)):
+                sizes[marks.get(id(parameter))] += parameter.nbytes
+                if marks.get(id(parameter)) is Mark.READ_IN_PLACE:
+                    self._tables[name] = parameter.nbytes
+            self._parts.append((sizes[Mark.READ_IN_PLACE], max(1, sizes[None] + sizes[Mark.LOOKED_UP])))
 
     def shares(self, ram: Size) -> list[Size]:
-        nbytes = ram.resolve(system_ram().total)
-        if nbytes is None:
-            return [AUTO] * len(self._sizes)
-        rest, total = nbytes - sum(self._locked), sum(self._sizes)
-        pairs = zip(self._locked, self._sizes, strict=True)
-        return [Size(max(0, locked + rest * size // total)) for locked, size in pairs]
-
-
-def _bytes_read_in_place(module: torch.nn.Module) -> int:
-    marks = parameter_marks(module)
-    return sum(each.nbytes for each in module.parameters() if marks.get(id(each)) is Mark.READ_IN_PLACE)
+        rest = ram_left(ram, self._tables).resolve(system_ram().total)
+        total = sum(size for _, size in self._parts)
+        return [AUTO if rest is None else Size(locked + rest * size // total) for locked, size in self._parts]
 
 
 class OffloadedParts(Mapping[str, Offloaded]):
@@ -100,8 +101,9 @@ class OffloadedParts(Mapping[str, Offloaded]):
             part.free_ram()
 
     def release(self) -> None:
-        for part in self._parts:
-            part.release()
+        with contextlib.ExitStack() as each:  # All of them, even if one raises.
+            for part in self._parts:
+                each.callback(part.release)
 
     def _offloaded(self) -> list[Offloaded]:
         """Once all are released, they say so themselves."""

@@ -83,10 +83,12 @@ class Placeholder(ServesCopies):
         return f"Placeholder({self._weight.name}, {tuple(self.shape)}, {self.dtype}, {self.device})"
 
 
-def placeholder_for(weight: Weight, lender: "weakref.ref[Lender]") -> torch.Tensor:
+def placeholder_for(
+    weight: Weight, lender: "weakref.ref[Lender]", kind: type[Placeholder] = Placeholder
+) -> torch.Tensor:
     """A quantized weight keeps its own class around placeholders, since its readers choose kernels by it."""
     with torch.inference_mode(False):
-        parts = (Placeholder(weight, index, lender) for index in range(len(weight.served.parts)))
+        parts = (kind(weight, index, lender) for index in range(len(weight.served.parts)))
         (tensor,) = weight.served.assemble(parts)
         tensor.requires_grad_(weight.stored.requires_grad)
     tensor.__dict__["_is_param"] = True  # What nn.Parameter does for a tensor subclass, less its detach.

@@ -6,7 +6,7 @@ from .engine import Engine
 from .loading_progress import LoadingProgress
 from .marks import running_modules
 from .registry import engine_of, engines_within, require_module
-from .resources import hold_resources
+from .resources import Holdings
 from .scope import UNWATCHED, Scope
 
 
@@ -16,7 +16,7 @@ def preload(module: torch.nn.Module, *, scope: Scope = UNWATCHED) -> None:
     A module that is not offloaded has only its shared resources to prepare.
     """
     require_module(module, "preload")
-    hold_resources((each for each in running_modules(module) if engine_of(each) is None), scope)
+    Holdings().take((each for each in running_modules(module) if engine_of(each) is None), scope)
     for engine in engines_within(module):
         with engine.arbiter.lock, engine.watched_by(scope):
             if engine.step_thread is None:  # Inside its forward, the model has been prepared.

@@ -33,7 +33,8 @@ def execution_device(module: torch.nn.Module) -> torch.device:
 def is_resident(module: torch.nn.Module) -> bool:
     """Whether a call now would find all its weights on the device."""
     require_module(module, "is_resident")
-    return all(_is_loaded(engine, weight) for engine, weight in _movable_weights(module))
+    buffers_are_in = all(engine.workspace.is_loaded for engine in _movers_of_buffers(module))
+    return buffers_are_in and all(_is_loaded(engine, weight) for engine, weight in _movable_weights(module))
 
 
 def block_runs(blocks: Iterable[torch.nn.Module]) -> list[BlockRun]:
@@ -54,7 +55,7 @@ def weights_may_move(module: torch.nn.Module) -> bool:
     """Also true of residents: a CUDA graph replays behind the engine's back, so nothing would hold their pages."""
     require_module(module, "weights_may_move")
     looks_up = any(engine.parameters.is_looked_up(weight) for engine, weight in _weights(module))
-    return looks_up or any(True for _ in _movable_weights(module))
+    return looks_up or any(_movable_weights(module)) or any(_movers_of_buffers(module))
 
 
 def _stays(block: torch.nn.Module) -> bool:
@@ -74,6 +75,12 @@ def _is_planned(engine: Engine, weight: Weight) -> bool:
 
 def _movable_weights(module: torch.nn.Module) -> Iterator[tuple[Engine, Weight]]:
     return ((engine, weight) for engine, weight in _weights(module) if not engine.parameters.stays_on_host(weight))
+
+
+def _movers_of_buffers(module: torch.nn.Module) -> Iterator[Engine]:
+    for each in module.modules():
+        if (engine := engine_of(each)) and engine.workspace.moves_others_of(each):
+            yield engine
 
 
 def _weights(module: torch.nn.Module) -> Iterator[tuple[Engine, Weight]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
@@ -18,18 +19,23 @@ _ATTRIBUTE = "_spillway_claims"
 class SharedResource(Generic[Value]):
     """`prepare(scope)` runs before the first owner loads, and `release()` after the last unloads or is dropped.
 
-    `release` also follows a `prepare` that raised, so it must cope with half the work done.
+    `release` also follows a `prepare` that raised, so it must cope with half the work done. Both run while
+    an engine holds its device, so neither may call an offloaded module or a handle.
     """
 
-    def __init__(self, prepare: Callable[[Scope], Value], release: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, prepare: Callable[[Scope], Value], release: Callable[[], object] | None = None) -> None:
         self._prepare = prepare
         self._release = release
         self._holders: set[int] = set()
         self._value: list[Value] = []  # Empty while it is not prepared.
+        self._is_preparing = False
         self._lock = threading.RLock()
 
     def __deepcopy__(self, memo: Any) -> "SharedResource[Value]":
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedResource, (self._prepare, self._release)
 
     @property
     def is_prepared(self) -> bool:
@@ -53,14 +59,19 @@ class SharedResource(Generic[Value]):
 
     def _enter(self, holder: int, scope: Scope) -> None:
         with self._lock:
+            if self._is_preparing:
+                raise RuntimeError("A shared resource's prepare() has called one of the resource's own owners.")
             # First, so that a collection during `prepare` cannot take the last other holder and release it.
             self._holders.add(holder)
             try:
                 if not self._value:
+                    self._is_preparing = True
                     self._value.append(self._prepare(scope))
             except BaseException:
                 self._leave(holder)
                 raise
+            finally:
+                self._is_preparing = False
 
     def _leave(self, holder: int) -> None:
         with self._lock:
@@ -68,7 +79,8 @@ class SharedResource(Generic[Value]):
                 self._holders.remove(holder)
                 if not self._holders:
                     self._value.clear()
-                    self._release()
+                    if self._release is not None:
+                        self._release()
 
 
 class _Claim:
@@ -80,6 +92,10 @@ class _Claim:
     def __del__(self) -> None:
         self.let_go()
 
+    @property
+    def is_held(self) -> bool:
+        return id(self) in self._resource._holders
+
     def hold(self, scope: Scope) -> None:
         self._resource._enter(id(self), scope)
 
@@ -87,20 +103,32 @@ class _Claim:
         self._resource._leave(id(self))
 
 
-def hold_resources(modules: Iterable[torch.nn.Module], scope: Scope) -> None:
-    """All of them or, if one is interrupted, none."""
-    with contextlib.ExitStack() as undo:
-        for claim in _claims(modules):
-            claim.hold(scope)
-            undo.callback(claim.let_go)
-        undo.pop_all()
+class Holdings:
+    """What one model's modules hold. Weakly, since a resource may lead back to the model."""
+
+    def __init__(self) -> None:
+        self._taken: weakref.WeakSet[_Claim] = weakref.WeakSet()
+
+    def take(self, modules: Iterable[torch.nn.Module], scope: Scope) -> None:
+        """All of them or, if one is interrupted, no more than before."""
+        with contextlib.ExitStack() as undo:
+            for claim in _claims(modules):
+                if not claim.is_held:
+                    undo.callback(claim.let_go)
+                claim.hold(scope)
+                self._taken.add(claim)
+            undo.pop_all()
+
+    def let_go(self, modules: Iterable[torch.nn.Module]) -> None:
+        """Those of modules that the model has lost since too, and all even if one's `release` raises."""
+        with contextlib.ExitStack() as each:
+            for claim in (*self._taken, *_claims(modules)):
+                each.callback(claim.let_go)
+            self._taken.clear()
 
 
-def let_resources_go(modules: Iterable[torch.nn.Module]) -> None:
-    """All of them, even if one's `release` raises."""
-    with contextlib.ExitStack() as each:
-        for claim in _claims(modules):
-            each.callback(claim.let_go)
+def owns_resources(module: torch.nn.Module) -> bool:
+    return bool(_claims([module]))
 
 
 def _claims(modules: Iterable[torch.nn.Module]) -> list[_Claim]:

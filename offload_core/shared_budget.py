@@ -49,6 +49,14 @@ class _PartAllowance(Allowance):
         super().__init__(arbiter)
         self._shared = shared
 
+    @property
+    def is_auto(self) -> bool:
+        return super().is_auto and self._shared.vram == AUTO
+
+    @property
+    def cap(self) -> int:
+        return min(super().cap, self._shared.cap)
+
     def allowed(self, tenant: Tenant, pool: int, least_bytes: int) -> int:
         return max(least_bytes, min(super().allowed(tenant, pool, least_bytes), self._shared.left_for(tenant)))
 

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from .backends import backend_for
 from .backends.address_space import ALIGNMENT
 from .file_map import locate
+from .in_place import is_read_in_place
 from .layout import Layout, plain_parts
 from .placeholder import Placeholder
 from .scope import UNWATCHED, Scope
@@ -52,7 +53,7 @@ def _spill_module(module: torch.nn.Module, scope: Scope) -> set[torch.device]:
 
 
 def require_values(name: str, tensor: torch.Tensor) -> None:
-    if any(isinstance(part, Placeholder) for part in plain_parts(tensor)):
+    if any(isinstance(part, Placeholder) for part in plain_parts(tensor)) or is_read_in_place(tensor):
         raise ValueError(f"{name} is offloaded already. Release its handle first.")
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device and has no values. Load the weights first.")

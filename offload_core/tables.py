@@ -1,8 +1,11 @@
 """Tables that stay on the host, and send only the rows that are looked up."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+
+from .placeholder import Placeholder
 
 TakeRows = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -14,8 +17,26 @@ def plain_rows(table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     return table.detach().contiguous().view(torch.uint8).index_select(0, indices).view(table.dtype)
 
 
+class TablePlaceholder(Placeholder):
+    """Answers the lookup itself, so that it is right whatever the layer's forward does around it."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is not torch.ops.aten.embedding.default or not isinstance(args[0], cls) or args[0]._weight.recipe.patch:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        table, indices = args[:2]
+        for file_map in table._weight.files:
+            file_map.require_unchanged()
+        wanted, positions = indices.cpu().unique(return_inverse=True)
+        rows = plain_rows(table._weight.stored, wanted).to(table.device, table.dtype)
+        return func(rows, positions.to(table.device))
+
+
 def look_up_on_host(layer: torch.nn.Embedding, take_rows: TakeRows = plain_rows) -> None:
-    """Mark a layer before offloading. Its forward must use its first argument only to index its weight."""
+    """For a host's own layers, which cast or dequantize all of their weight before the lookup.
+
+    Mark one before offloading. Its forward must use its first argument only to index its weight.
+    """
     layer.__dict__[_MARK] = take_rows
 
 

@@ -7,7 +7,7 @@ import torch
 
 from .marks import running_modules
 from .parameters import Parameters, Site
-from .resources import hold_resources, let_resources_go
+from .resources import Holdings
 from .scope import Scope
 from .sizes import align_up
 from .streamer import Streamer
@@ -31,6 +31,7 @@ class Workspace:
         self._parameters = parameters
         self._streamer = streamer
         self._loaded: set[Weight] = set()
+        self._resources = Holdings()
         self._others: dict[tuple[int, str], Site] = {}
         self.survey()
 
@@ -64,12 +65,17 @@ class Workspace:
             for name in module._buffers:
                 _move(Site(module._buffers, name), torch.device("cpu"))
 
+    def moves_others_of(self, module: torch.nn.Module) -> bool:
+        """Whether it has buffers, or parameters added later, that come and go with the model."""
+        tables = (module._parameters, module._buffers)
+        return any((id(table), name) in self._others for table in tables for name in table)
+
     def holds(self, weight: Weight) -> bool:
         return weight in self._loaded
 
     def load(self, scope: Scope) -> None:
         if not self.is_loaded:
-            hold_resources(self._running_modules(), scope)
+            self._resources.take(self._running_modules(), scope)
         self.is_loaded = True
         for weight in self._parameters.small:
             if weight not in self._loaded:
@@ -93,7 +99,7 @@ class Workspace:
         for site in self._others.values():
             _move(site, torch.device("cpu"))
         self.is_loaded = False
-        let_resources_go(self._running_modules())
+        self._resources.let_go(self._running_modules())
 
     def _running_modules(self) -> list[torch.nn.Module]:
         root = self._root()

@@ -13,11 +13,12 @@ from testbed.batches import Bench, manifest, printed
 from testbed.jobs import node
 
 FLAGS = os.environ.get("SPILLWAY_TEST_FLAGS", "").split()
+VAE = "for-batches.safetensors"  # The server is shared with tests that bring their own.
 PICTURES = ("weir.png", "堰 2.png")
 SAMPLING = {"steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 0.8}
 WORKFLOW = {
     "1": node("SpillwayLoadWithOffload", model_name=SERVED_FLUX, weights="as stored"),
-    "2": node("VAELoader", vae_name="vae.safetensors"),
+    "2": node("VAELoader", vae_name=VAE),
     "3": node("LoadImage", image=PICTURES[0]),
     "4": node("VAEEncode", pixels=["3", 0], vae=["2", 0]),
     "5": node("RandomConditioning", model=["1", 0], seed=0, tokens=8),
@@ -37,7 +38,7 @@ def seeded_rows(notes={}):  # noqa: B006
 
 
 def stock(base, models):
-    for path, folder, name in ((models.flux(), "diffusion_models", SERVED_FLUX), (models.vae, "vae", models.vae.name)):
+    for path, folder, name in ((models.flux(), "diffusion_models", SERVED_FLUX), (models.vae, "vae", VAE)):
         (base / "models" / folder).mkdir(parents=True, exist_ok=True)
         if not (base / "models" / folder / name).exists():
             shutil.copy(path, base / "models" / folder / name)

@@ -6,6 +6,7 @@ import io
 import weakref
 
 import pytest
+import safetensors.torch
 import torch
 from core_support import CancelledError, cancelling_at, make_stack, size_of
 
@@ -20,6 +21,7 @@ from spillway.offload_core import (
     weights_may_move,
 )
 from spillway.offload_core.ram.locked_pages import locked_by_all_models
+from spillway.offload_core.weight import Weight
 
 TOKENS = 8192
 
@@ -63,8 +65,42 @@ def test_a_marked_table_and_its_tie_take_no_vram(device, mark, starts_on_device)
     assert torch.equal(model.to(device)(ids), twin(ids))
 
 
+class Positions(torch.nn.Embedding):
+    """As OPT's and Whisper's do, it computes its indices, and may index its weight directly."""
+
+    def forward(self, ids, directly=False):
+        return self.weight[ids + 2] if directly else 3 * super().forward(ids.cumsum(0) + 2)
+
+
+def test_a_lookup_is_right_whatever_the_forward_and_copies_no_table(device, monkeypatch):
+    table = look_up_on_cpu(Positions(64, 8))
+    twin, ids = copy.deepcopy(table).to(device), torch.tensor([9, 4, 9], device=device)
+    offload(table, device)
+    assert torch.equal(table(ids, directly=True), twin(ids, directly=True))
+    monkeypatch.delattr(Weight, "read")
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert torch.equal(table(ids=ids), twin(ids))
+    with pytest.raises(ValueError, match="max_norm"):
+        look_up_on_cpu(torch.nn.Embedding(4, 4, max_norm=1.0))
+
+
+@pytest.mark.parametrize("in_inference_mode", [False, True])
+def test_a_table_that_was_read_in_place_can_be_saved_and_not_offloaded_twice(device, tmp_path, in_inference_mode):
+    with torch.inference_mode(in_inference_mode):
+        table = read_in_place(torch.nn.Embedding(33, 7))
+        expected = table.weight.clone()
+        with offload(table, device):
+            assert torch.equal(table(torch.tensor(32, device=device)).cpu(), expected[32])
+            with pytest.raises(ValueError, match="offloaded already"):
+                offload(table, device)
+    safetensors.torch.save_model(table, tmp_path / "table")
+    assert torch.equal(safetensors.torch.load_file(tmp_path / "table")["weight"], expected)
+
+
 def test_a_table_is_read_where_it_lies_in_ram_until_its_last_view_goes(device):
     model, twin, ids = language(device, tied_head=True)
+    gc.collect()
     stored, locked_before = read_in_place(model.table).weight, locked_by_all_models()
     assert not is_read_in_place(stored)
     handle = offload(model, device)
@@ -97,6 +133,7 @@ def test_a_table_read_in_place_counts_against_ram_and_the_rest_is_spilled(device
         handle.rebudget(ram=table_bytes - 1)
     assert torch.equal(model(ids), twin(ids))
     assert handle.report().private_ram_bytes == table_bytes
+    assert handle.report().locked_ram_bytes <= table_bytes // 8
 
 
 def test_ties_that_cannot_follow_their_mark_are_refused_and_nothing_changes(device):

@@ -6,7 +6,15 @@ import pytest
 import torch
 from core_support import make_stack, size_of
 
-from spillway.offload_core import BudgetTooSmallError, is_resident, offload, preload, read_in_place, weights_may_move
+from spillway.offload_core import (
+    BudgetTooSmallError,
+    has_automatic_residency,
+    is_resident,
+    offload,
+    preload,
+    read_in_place,
+    weights_may_move,
+)
 
 
 @pytest.fixture
@@ -65,6 +73,8 @@ def test_parts_that_alternate_keep_their_residents_under_budgets_of_their_own(de
     with parts.run():
         for _ in range(4):
             models["text"](x), models["unet"](x)
+    parts["vae"].rebudget(vram="auto")
+    assert (has_automatic_residency(models["vae"]), parts["vae"].report().budget_bytes) == (False, 2 * share)
     assert all(0 < parts[name].report().loaded_bytes <= share for name in ("text", "unet"))
 
 
@@ -106,8 +116,8 @@ def test_the_ram_budget_is_for_all_parts_together(device, stacks):
         assert torch.equal(models[name](x), twins[name](x))
     assert 0 < sum(each.private_ram_bytes + each.locked_ram_bytes for each in parts.report().values()) <= budget
     budgets = [each.ram_budget_bytes for each in parts.report().values()]
-    with pytest.raises(ValueError, match="read in place"):
-        parts.rebudget(ram=size_of(models["table"]) // 2)
+    with pytest.raises(ValueError, match=r"ram: 100\.0 KB is too little for what is read in place.*table\.weight"):
+        parts.rebudget(ram="100 KB")
     assert [each.ram_budget_bytes for each in parts.report().values()] == budgets
 
 
@@ -135,6 +145,9 @@ def test_refusals_leave_every_part_plain(device, stacks):
         offload(models, device, entry=models["unet"])
     with pytest.raises(ValueError, match=r"unet\.blocks\.2\.norm\.weight and block\.norm\.weight are tied"):
         offload({**models, "block": models["unet"].blocks[2]}, device)
+    norm = torch.nn.BatchNorm1d(4, affine=False)
+    with pytest.raises(ValueError, match=r"first\.0 and second are tied"):
+        offload({**models, "first": torch.nn.Sequential(norm), "second": norm}, device)
     with pytest.raises(ValueError, match="meta device"):
         offload({**models, "empty": torch.nn.Linear(2, 2, device="meta")}, device)
     assert not any(map(weights_may_move, models.values()))

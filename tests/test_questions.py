@@ -39,9 +39,9 @@ def test_a_plain_module_and_a_released_one(device):
 
 def test_the_answers_follow_the_engine(device):
     model, _, x = make_stack(device)
-    model.activation = torch.nn.GELU()
+    model.activation, model.only_buffers = torch.nn.GELU(), torch.nn.BatchNorm1d(4, affine=False)
     handle = offload(model, device)
-    for module in (model, model.blocks[2], model.blocks[2].norm, torch.nn.Sequential(model)):
+    for module in (model, model.blocks[2], model.blocks[2].norm, model.only_buffers, torch.nn.Sequential(model)):
         assert answers(module) == (device, False, True, True)
     assert answers(model.activation) == (device, True, True, False)
     model(x)

@@ -2,14 +2,15 @@
 
 import copy
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from core_support import CancelledError, cancelling_at, make_stack, size_of
+from core_support import CancelledError, cancelling_at, make_stack
 
-from spillway.offload_core import SharedResource, is_resident, never_runs, offload, preload
+from spillway.offload_core import SharedResource, never_runs, offload, preload, weights_may_move
 
 
 def logged(events, name=""):
@@ -43,10 +44,9 @@ def test_it_is_prepared_before_the_first_owner_loads_and_released_after_the_last
 
 def test_an_owner_that_is_displaced_lets_go(device, monkeypatch):
     (owner, _, x), (other, _, _), events = make_stack(device), make_stack(device), []
-    monkeypatch.setenv("SPILLWAY_VRAM_LIMIT", f"{size_of(owner) // 2048} KB")
     logged(events).add_owner(owner)
     handle = offload(owner, device, priority="low")
-    offload(other, device)
+    monkeypatch.setenv("SPILLWAY_VRAM_LIMIT", f"{offload(other, device).report().minimum_bytes / 1024} KB")
     owner(x), other(x)
     assert (events, handle.report().held_bytes) == (["prepare", "release"], 0)
 
@@ -77,8 +77,11 @@ def test_a_release_that_raises_stops_neither_the_others_nor_the_unloading(device
     assert torch.equal(model(x), twin(x))
     with pytest.raises(ZeroDivisionError):
         handle.release()
-    handle.release()
-    assert is_resident(model)
+    parts = offload({"first": model, "second": twin, "third": (third := make_stack(device)[0])}, device)
+    twin(x), model(x), third(x)
+    with pytest.raises(ZeroDivisionError):
+        parts.release()
+    assert not any(map(weights_may_move, (model, twin, third)))
 
 
 def test_plain_owners_prepare_it_once_from_any_thread_and_release_it_when_dropped():
@@ -107,3 +110,38 @@ def test_it_holds_no_model_alive_even_if_the_model_prepares_it(device):
     del model
     gc.collect()
     assert (reference(), events) == (None, ["release"])
+
+
+def test_a_failure_keeps_what_was_held_before_and_an_owner_that_was_swapped_out_lets_go(device):
+    (model, _, x), events = make_stack(device), []
+    resource, owner = logged(events), model.blocks[0]
+    resource.get(owner)
+    model.blocks[1].failing = torch.nn.GELU()
+    SharedResource(lambda _: 1 / 0).add_owner(model.blocks[1].failing)
+    with pytest.raises(ZeroDivisionError):
+        preload(model)
+    assert events == ["prepare"]
+    del model.blocks[1].failing
+    with offload(model, device):
+        model(x)
+        model.blocks[0] = torch.nn.Identity()
+    assert events == ["prepare", "release"]
+
+
+def test_a_preparation_that_calls_its_owner_is_told_so(device):
+    (model, _, x), events = make_stack(device), []
+    SharedResource(lambda _: model(x), lambda: events.append("release")).add_owner(model)
+    offload(model, device)
+    with pytest.raises(RuntimeError, match="has called one of the resource's own owners"):
+        model(x)
+    assert events == ["release"]
+
+
+def test_an_owner_can_be_pickled_and_comes_back_unprepared():
+    owner = torch.nn.GELU()
+    owner.resource = SharedResource(repr)
+    value, again = owner.resource.get(owner), pickle.loads(pickle.dumps(owner))
+    assert not again.resource.is_prepared
+    preload(again)
+    assert again.resource.is_prepared
+    assert again.resource.get(again) == value

@@ -24,7 +24,7 @@ from testbed.server import Server, Workflow
 
 _ROW_SECONDS = 1.0
 _WARM_UP_ROWS = 4
-_PICTURES = 4  # ComfyUI caches only the last job's results, so each row's picture is read anew.
+_PICTURES = 4  # In turn, so that no row has the picture of the row before.
 _FULL_SIDE, _CPU_MODEL_SIDE, _RAM_SIDE = 1024, 32, 512
 _TRIAL_STEPS = (2, 12)
 _QUEUE = "ComfyUI's own queue"
@@ -117,8 +117,11 @@ class Cases:
         return _Timing([entry["finished"] for entry in entries], [entry["seconds"] for entry in entries])
 
     def _peak_ram(self, count: int, options: Sequence[str]) -> int:
-        peak = 0
-        with self._running(_waiting_workflow(0.0), self._rows(count, _RAM_SIDE, "work.note"), options) as (process, _):
+        peak, workflow = 0, _waiting_workflow(0.0)
+        # A new picture from every row, for ComfyUI's cache to hold on to.
+        workflow["invert"] = node("ImageInvert", image=["work", 0])
+        workflow["save"]["inputs"]["images"] = ["invert", 0]
+        with self._running(workflow, self._rows(count, _RAM_SIDE, "work.note"), options) as (process, _):
             while process.poll() is None:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     peak = max(peak, private_ram(process.pid))

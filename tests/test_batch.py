@@ -31,11 +31,16 @@ def test_a_row_gives_the_servers_picture_and_carries_its_workflow(batches, runni
 @pytest.mark.skipif(os.name == "nt", reason="a child process cannot be sent Ctrl+C alone")
 def test_after_ctrl_c_and_a_deleted_file_a_rerun_does_only_what_is_missing(batches, tmp_path):
     out, rows = tmp_path / "out", seeded_rows({seed: f"row {seed}" for seed in SEEDS} | {4: "hold once"})
+    # A shell's background job ignores Ctrl+C, and so would its child.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = batches.begin(rows, out)
+    signal.signal(signal.SIGINT, inherited)
     batches.wait_for_note("hold once", process, out)
     process.send_signal(signal.SIGINT)
     finish(process, out, status=130)
-    assert "Traceback" not in printed(out)
+    since_start_up = printed(out).partition(f"1/{len(SEEDS)}")[2]
+    assert "spillway: interrupted" in since_start_up
+    assert "Traceback" not in since_start_up
     first, second, third = (out / entry["files"][0] for entry in manifest(out))
     second.unlink()
     kept = [path.stat().st_mtime_ns for path in (first, third)]

@@ -113,6 +113,8 @@ def test_a_bad_line_of_json_fails_alone(rows_in):
         (" 18446744073709551615 ", "INT", 0, 2**64 - 1),
         ("20,0", "INT", 0, 20),
         ("٤٢", "INT", 0, 42),
+        ("12\u202f345\u00a0678", "INT", 0, 12345678),
+        ("\uff17\uff0e\uff15", "FLOAT", 1, 7.5),
         ("7,5", "FLOAT", 1, 7.5),
         ("0,125", "FLOAT", 1, 0.125),
         ("FALSE", "BOOLEAN", True, False),

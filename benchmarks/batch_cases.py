@@ -26,7 +26,7 @@ _ROW_SECONDS = 1.0
 _WARM_UP_ROWS = 4
 _PICTURES = 4  # In turn, so that no row has the picture of the row before.
 _FULL_SIDE, _CPU_MODEL_SIDE, _RAM_SIDE = 1024, 32, 512
-_TRIAL_STEPS = (2, 12)
+_FIRST_TRIAL_STEPS, _TRIALS = 8, 4
 _QUEUE = "ComfyUI's own queue"
 _Row = dict[str, Any]
 
@@ -161,9 +161,11 @@ def _sampling_workflow(steps: int) -> Workflow:
 
 
 def _steps_for_a_second(server: Server, rows: Sequence[_Row]) -> int:
-    seconds = [_queued(server, _sampling_workflow(steps), rows).workflow_seconds for steps in _TRIAL_STEPS]
-    slope, intercept = statistics.linear_regression(_TRIAL_STEPS, seconds)
-    return max(1, round((_ROW_SECONDS - intercept) / slope))
+    steps = _FIRST_TRIAL_STEPS
+    for _ in range(_TRIALS):
+        seconds = _queued(server, _sampling_workflow(steps), rows).workflow_seconds
+        steps = max(1, round(steps * _ROW_SECONDS / seconds))
+    return steps
 
 
 def _queued(server: Server, workflow: Workflow, rows: Sequence[_Row]) -> _Timing:

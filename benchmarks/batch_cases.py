@@ -1,7 +1,6 @@
 """The cases of the benchmark of batches. Every row reads a picture and saves one, and each case returns its table."""
 
 import contextlib
-import copy
 import shutil
 import statistics
 import subprocess
@@ -16,6 +15,7 @@ import PIL.Image
 import psutil
 from tables import table
 
+from spillway.batch.workflow import Workflow as BatchWorkflow
 from spillway.offload_core.sizes import MIB
 from testbed.batches import Bench, manifest, printed
 from testbed.jobs import node
@@ -169,13 +169,8 @@ def _steps_for_a_second(server: Server, rows: Sequence[_Row]) -> int:
 
 
 def _queued(server: Server, workflow: Workflow, rows: Sequence[_Row]) -> _Timing:
-    jobs = []
-    for row in rows:
-        job = copy.deepcopy(workflow)
-        for column, value in row.items():
-            key, name = column.split(".")
-            job[key]["inputs"][name] = value
-        jobs.append(server.queue(job))
+    template = BatchWorkflow(workflow)
+    jobs = [server.queue(template.with_values(row)) for row in rows]
     timing = _Timing([], [])
     for job_id in jobs:
         server.finished(job_id)

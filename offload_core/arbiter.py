@@ -38,7 +38,7 @@ class Tenant(Protocol):
     def shed(self, nbytes: int) -> int: ...
 
 
-def _rank(tenant: Tenant) -> tuple[Priority, int]:
+def rank_of(tenant: Tenant) -> tuple[Priority, int]:
     return tenant.priority, tenant.last_used
 
 
@@ -66,7 +66,7 @@ class Arbiter:
     def held_below(self, tenant: Tenant) -> int:
         """What the idle tenants hold that would be displaced before this one."""
         with self.lock:
-            return sum(other.held_bytes for other in self._idle(tenant) if _rank(other) < _rank(tenant))
+            return sum(other.held_bytes for other in self._idle(tenant) if rank_of(other) < rank_of(tenant))
 
     def held_at(self, priority: Priority, beside: Tenant) -> int:
         with self.lock:
@@ -82,7 +82,7 @@ class Arbiter:
     def share(self, tenant: Tenant, pool: int) -> int:
         """The most of the pool that a tenant can have without taking from one that outranks it or is running."""
         return pool - sum(
-            other.held_bytes for other in self._others(tenant) if other.running or _rank(other) > _rank(tenant)
+            other.held_bytes for other in self._others(tenant) if other.running or rank_of(other) > rank_of(tenant)
         )
 
     def make_room(self, tenant: Tenant, nbytes: int, pool: int) -> None:
@@ -93,7 +93,7 @@ class Arbiter:
         """Free `nbytes` from idle tenants, lowest rank first. Returns the bytes really freed."""
         freed = 0
         with self.lock:
-            for tenant in sorted(self._idle(sparing), key=_rank):
+            for tenant in sorted(self._idle(sparing), key=rank_of):
                 if freed < nbytes:
                     freed += tenant.shed(nbytes - freed)
         return freed

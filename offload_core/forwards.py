@@ -11,7 +11,7 @@ import torch
 from .engine import Engine
 from .marks import running_modules
 from .parameters import is_layer
-from .tables import row_taker
+from .tables import gathered, row_taker
 from .weight import Weight
 
 
@@ -113,13 +113,10 @@ class TableForward(_Forward):
             return self._call_original(args, kwargs)
         if not (args and engine.parameters.is_looked_up(weight)):
             return self._call_original(args, kwargs)
-        for file_map in weight.files:
-            file_map.require_unchanged()
-        wanted, positions = args[0].cpu().unique(return_inverse=True)
-        rows = engine.parameters.tables[weight](weight.stored, wanted).to(weight.device)
-        twin._parameters = {**twin._parameters, "weight": rows.to(weight.recipe.dtype or rows.dtype)}
+        rows, positions = gathered(weight, engine.parameters.tables[weight], args[0])
+        twin._parameters = {**twin._parameters, "weight": rows}
         twin.padding_idx = None  # It matters only to gradients, and may lie past the last of these rows.
-        return type(twin).forward(twin, positions.to(weight.device), *args[1:], **kwargs)
+        return type(twin).forward(twin, positions, *args[1:], **kwargs)
 
 
 class RefusedForward(_Forward):

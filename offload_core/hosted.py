@@ -11,6 +11,7 @@ from .allowance import DEFAULT_KEEP_FREE, Budget
 from .arbiter import Priority
 from .encodings.base import Packing
 from .handle import Offloaded
+from .parameters import plug_in
 from .ram.share import HostRam
 from .recipe import Recipe
 from .scope import Scope
@@ -148,11 +149,10 @@ class Hosted:
         with self.arbiter.lock:
             self._engine.parameters.require_unchanged_files()
             sites = self._engine.parameters.sites
-            shown = [(table, name, table[name]) for each in sites.values() for table, name in each]
+            shown = [(site, site.table[site.name]) for each in sites.values() for site in each]
             for weight in sites:
                 self._engine.parameters.plug(weight, weight.stored)
             try:
                 yield
             finally:
-                for table, name, tensor in shown:
-                    table[name] = tensor
+                plug_in(shown)

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from .backends.address_space import ALIGNMENT
 from .sizes import align_up
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
 
 def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The ordinary tensors that hold a tensor's data: itself, or a quantized tensor's values and scales."""
@@ -19,7 +21,7 @@ def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def is_plain(value: object) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter)
+    return type(value) in PLAIN_TYPES
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

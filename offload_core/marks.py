@@ -2,14 +2,11 @@
 
 from collections import defaultdict
 from enum import Enum
-from typing import TypeVar
 
 import torch
 
 from .layout import is_plain
-from .registry import engine_of, require_module
-
-AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
+from .registry import AnyModule, engine_of, require_module
 
 _ATTRIBUTE = "_spillway_mark"
 

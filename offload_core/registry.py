@@ -1,12 +1,14 @@
 """Which engine runs a module. It holds neither of the two alive."""
 
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 if TYPE_CHECKING:
     from .engine import Engine
+
+AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
 
 _engines: "weakref.WeakKeyDictionary[torch.nn.Module, weakref.ref[Engine]]" = weakref.WeakKeyDictionary()
 

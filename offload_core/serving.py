@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from .backends import Backend
 from .backends.base import Transfer
-from .layout import plain_parts
+from .layout import PLAIN_TYPES, plain_parts
 from .ram.host_memory import HostMemory
 from .residents import Residents
 from .ring import Slot
@@ -16,8 +16,6 @@ from .streamer import Streamer
 from .trace import Marks, StepTrace
 from .vbar import Allocation
 from .weight import Weight
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Lease:
@@ -39,7 +37,7 @@ class Lease:
         return tree_map_only(torch.Tensor, self._copy_if_lent, result)
 
     def _copy_if_lent(self, tensor: torch.Tensor) -> torch.Tensor:
-        memory, plain = self.memory, type(tensor) in _PLAIN
+        memory, plain = self.memory, type(tensor) in PLAIN_TYPES
         if memory is not None and plain and 0 <= tensor.data_ptr() - memory.data_ptr() < memory.numel():
             return tensor.clone()
         return tensor

@@ -5,7 +5,7 @@ import weakref
 import torch
 
 from .allowance import Allowance, Budget
-from .arbiter import Arbiter, Tenant
+from .arbiter import Arbiter, Tenant, rank_of
 from .engine import Engine
 from .scope import Scope
 from .sizes import AUTO, Size
@@ -28,7 +28,7 @@ class SharedBudget:
 
     def make_room(self, nbytes: int, sparing: Engine | None = None) -> None:
         others = [each for each in self.engines if each is not sparing]
-        for engine in sorted(others, key=lambda each: (each.residents.vbar.priority, each.residents.vbar.last_used)):
+        for engine in sorted(others, key=lambda each: rank_of(each.residents.vbar)):
             excess, vbar = nbytes + sum(map(_claimed, others)) - self.cap, engine.residents.vbar
             if excess > 0 and not vbar.running:
                 vbar.shed(excess - (_claimed(engine) - vbar.held_bytes))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -14,10 +14,9 @@ from .file_map import locate
 from .in_place import is_read_in_place
 from .layout import Layout, plain_parts
 from .placeholder import Placeholder
+from .registry import AnyModule, require_module
 from .scope import UNWATCHED, Scope
 from .spill_file import write_spill_file
-
-AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
 
 
 def to_mmap(tensor: torch.Tensor, *, scope: Scope = UNWATCHED) -> torch.Tensor:
@@ -30,8 +29,7 @@ def to_mmap(tensor: torch.Tensor, *, scope: Scope = UNWATCHED) -> torch.Tensor:
 
 def model_to_mmap(module: AnyModule, *, scope: Scope = UNWATCHED) -> AnyModule:
     """Move a module's parameters, gradients and buffers into one file, in place. If that fails, nothing has moved."""
-    if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"model_to_mmap() takes a torch.nn.Module, not {type(module).__name__}.")
+    require_module(module, "model_to_mmap")
     for device in _spill_module(module, scope):
         backend_for(device).empty_cache()
     return module

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .placeholder import Placeholder
+from .weight import Weight
 
 TakeRows = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -17,6 +18,15 @@ def plain_rows(table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     return table.detach().contiguous().view(torch.uint8).index_select(0, indices).view(table.dtype)
 
 
+def gathered(table: Weight, take_rows: TakeRows, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows that are asked for, each once, and the indices into those. Both are on the device."""
+    for file_map in table.files:
+        file_map.require_unchanged()
+    wanted, positions = indices.cpu().unique(return_inverse=True)
+    rows = take_rows(table.stored, wanted).to(table.device)
+    return rows.to(table.recipe.dtype or rows.dtype), positions.to(table.device)
+
+
 class TablePlaceholder(Placeholder):
     """Answers the lookup itself, so that it is right whatever the layer's forward does around it."""
 
@@ -24,12 +34,7 @@ class TablePlaceholder(Placeholder):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is not torch.ops.aten.embedding.default or not isinstance(args[0], cls) or args[0]._weight.recipe.patch:
             return super().__torch_dispatch__(func, types, args, kwargs)
-        table, indices = args[:2]
-        for file_map in table._weight.files:
-            file_map.require_unchanged()
-        wanted, positions = indices.cpu().unique(return_inverse=True)
-        rows = plain_rows(table._weight.stored, wanted).to(table.device, table.dtype)
-        return func(rows, positions.to(table.device))
+        return func(*gathered(args[0]._weight, plain_rows, args[1]))
 
 
 def look_up_on_host(layer: torch.nn.Embedding, take_rows: TakeRows = plain_rows) -> None:

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from core_support import make_stack, size_of
+from core_support import CancelledError, make_stack, size_of
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -22,10 +22,6 @@ from spillway.offload_core.arbiter import LIMIT_VARIABLE, Priority, arbiter_for
 ANY = st.integers(0, 11)
 PRIORITIES = st.sampled_from([priority.name for priority in Priority])
 has_models = precondition(lambda self: self.models)
-
-
-class Cancelled(BaseException):
-    pass
 
 
 class Model:
@@ -95,9 +91,9 @@ class SharedDevice(RuleBasedStateMachine):
 
         def check():
             if next(checks, None) is None:
-                raise Cancelled
+                raise CancelledError
 
-        with pytest.raises(Cancelled), model.handle.run(Scope(check)):
+        with pytest.raises(CancelledError), model.handle.run(Scope(check)):
             while True:
                 model.module(model.x)
 

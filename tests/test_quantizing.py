@@ -14,7 +14,7 @@ import filelock
 import pytest
 import safetensors.torch
 import torch
-from core_support import Stack, delay_compute_at_random, needs_gpu, size_of
+from core_support import CancelledError, Stack, delay_compute_at_random, needs_gpu, size_of
 
 from spillway.kernels.work_split import MOST_FUSED_ROWS
 from spillway.offload_core import BudgetTooSmallError, CheckpointError, MarlinLinear, Scope, SpillError, offload
@@ -23,10 +23,6 @@ from spillway.offload_core.encodings.marlin import MarlinEncoding
 from spillway.offload_core.encodings.selection import trunk_linears
 from spillway.offload_core.file_map import FileMap
 from testbed.paths import copy_pack
-
-
-class CancelledError(BaseException):
-    pass
 
 
 def stack(width=256, depth=3, seed=0):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 from comfy.quant_ops import QuantizedTensor
-from core_support import make_stack, needs_gpu, size_of
+from core_support import CancelledError, make_stack, needs_gpu, size_of
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -182,10 +182,6 @@ def test_the_folder_as_users_type_it(monkeypatch, tmp_path, typed):
     assert spill_file.spill_folder().is_relative_to(spill_file.Path.home())
 
 
-class Cancelled(BaseException):
-    pass
-
-
 @pytest.mark.parametrize("cause", ["full at the start", "fills midway", "read-only", "cancel"])
 def test_a_spill_that_stops_leaves_the_model_whole(device, monkeypatch, spill_folder, request, cause):
     _, model, x = make_stack(device)
@@ -210,7 +206,7 @@ def test_a_spill_that_stops_leaves_the_model_whole(device, monkeypatch, spill_fo
         message = "Read-only file system"  # Permissions would not stop a test that runs as root.
         monkeypatch.setattr(spill_file.tempfile, "TemporaryFile", raising(OSError(errno.EROFS, message)))
     else:
-        error, message, scope = Cancelled, None, Scope(check=raising(Cancelled))
+        error, message, scope = CancelledError, None, Scope(check=raising(CancelledError))
     with pytest.raises(error, match=message):
         model_to_mmap(model, scope=scope)
     assert [each.data_ptr() for each in model.parameters()] == addresses

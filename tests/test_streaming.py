@@ -4,7 +4,15 @@ import random
 
 import pytest
 import torch
-from core_support import count_copies, delay_compute_at_random, delay_copies, make_stack, needs_gpu, size_of
+from core_support import (
+    CancelledError,
+    count_copies,
+    delay_compute_at_random,
+    delay_copies,
+    make_stack,
+    needs_gpu,
+    size_of,
+)
 
 from spillway.offload_core import Scope, arbiter, offload
 from spillway.offload_core.backends import Backend, backend_for, cpu
@@ -62,17 +70,13 @@ def test_any_order_of_blocks_is_right(device):
     assert all(torch.equal(result, twin(x, order)) for result, order in zip(results, orders, strict=True))
 
 
-class Cancelled(BaseException):
-    pass
-
-
 @pytest.mark.parametrize("share", [0.3, 2])
 @pytest.mark.parametrize("steps_before", [0, 3])
 @pytest.mark.parametrize("cause", ["error in a layer", "cancel in a layer", "cancel by scope"])
 def test_fault_7_a_step_that_stops_midway_leaves_nothing_pinned(device, share, steps_before, cause):
     model, twin, x = make_stack(device)
     layer, calls_left = model.blocks[4].down, [float("inf")]
-    error = RuntimeError if cause == "error in a layer" else Cancelled
+    error = RuntimeError if cause == "error in a layer" else CancelledError
 
     def count_down():
         calls_left[0] -= 1

@@ -2,7 +2,6 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,9 @@ from .work import RowError, Value
 _WHOLE = re.compile(r"([+-]?\d{1,40})(?:[.,]0+)?")
 _DECIMAL = re.compile(r"[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
-_GROUPING_SPACE = re.compile(r"(?<=\d) (?=\d{3}(?!\d))")
+_GROUPING_SPACE = re.compile(r"(?<=\d)[^\S\t\r\n](?=\d{3}(?!\d))")
+# Not NFKC, which would also turn a superscript or a fraction into further digits.
+_FROM_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _KIND_OF_SAVED = {bool: "BOOLEAN", int: "NUMBER", float: "FLOAT"}
 
@@ -21,8 +22,7 @@ def typed(cell: Value, declared: str | Sequence[Any] | None, saved: Any) -> Valu
     text = str(cell).strip()
     if declared is not None and not isinstance(declared, str):
         return _choice(text, declared)
-    # NFKC folds full-width digits, and the spaces with which a spreadsheet groups thousands.
-    text = _GROUPING_SPACE.sub("", unicodedata.normalize("NFKC", text))
+    text = _GROUPING_SPACE.sub("", text.translate(_FROM_FULL_WIDTH))
     match declared if declared in ("INT", "FLOAT", "BOOLEAN", "STRING") else _KIND_OF_SAVED.get(type(saved)):
         case "INT":
             return _whole(text)

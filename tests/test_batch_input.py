@@ -136,6 +136,8 @@ def test_a_cell_becomes_what_its_input_takes(cell, declared, saved, value):
         ("1,000", "INT", "ambiguous"),
         ("1,250", "FLOAT", "ambiguous"),
         ("1.23457E+14", "INT", "lost its last digits"),
+        ("10\u00b3", "INT", "not a whole number"),
+        ("1\u00bd", "FLOAT", "not a number"),
         ("nan", "FLOAT", "not a number"),
         ("1e999", "FLOAT", "not a number"),
         ("wahr", "BOOLEAN", "neither true nor false"),

@@ -1,6 +1,8 @@
 """Runs torch modules that are larger than the device's memory. It needs no ComfyUI."""
 
+from .block_state import store_block_state
 from .errors import BudgetTooSmallError, CheckpointError, SpillError
+from .expert_banks import expert_bank
 from .handle import Offloaded
 from .in_place import is_read_in_place
 from .marks import look_up_on_cpu, never_runs, read_in_place
@@ -26,6 +28,7 @@ __all__ = [
     "SpillError",
     "block_runs",
     "execution_device",
+    "expert_bank",
     "has_automatic_residency",
     "is_read_in_place",
     "is_resident",
@@ -35,6 +38,7 @@ __all__ = [
     "offload",
     "preload",
     "read_in_place",
+    "store_block_state",
     "to_mmap",
     "weights_may_move",
 ]

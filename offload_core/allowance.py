@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from .arbiter import LIMIT_VARIABLE, Arbiter, Tenant
 from .backends.base import DeviceMemory
 from .errors import BudgetTooSmallError
+from .shared_budget import SharedBudget
 from .sizes import AUTO, MIB, Size, SizeLike, format_size, parse_size
 
 # Windows pages VRAM out silently when it runs short, so it gets a wider berth.
@@ -37,8 +38,9 @@ class Budget:
 
 
 class Allowance:
-    def __init__(self, arbiter: Arbiter) -> None:
+    def __init__(self, arbiter: Arbiter, shared: SharedBudget) -> None:
         self.budget = Budget()
+        self.shared = shared
         self.auto_keep_free = DEFAULT_KEEP_FREE
         self.is_measured = False
         self._arbiter = arbiter
@@ -51,11 +53,11 @@ class Allowance:
 
     @property
     def is_auto(self) -> bool:
-        return self.budget.vram == AUTO
+        return self.budget.vram == self.shared.vram == AUTO
 
     @property
     def cap(self) -> int:
-        return self.budget.cap(self._arbiter)
+        return min(self.budget.cap(self._arbiter), self.shared.cap)
 
     @property
     def keep_free(self) -> int:
@@ -111,7 +113,7 @@ class Allowance:
 
     def allowed(self, tenant: Tenant, pool: int, least_bytes: int) -> int:
         """The running model always gets its minimum."""
-        allowed = min(self.cap, self._arbiter.share(tenant, pool))
+        allowed = min(self.cap, self._arbiter.share(tenant, pool), self.shared.left_for(tenant))
         return max(least_bytes, allowed if self._ceiling is None else min(allowed, self._ceiling))
 
     def cache_is_in_the_way(self, memory: DeviceMemory, growth_bytes: int) -> bool:

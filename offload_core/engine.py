@@ -11,9 +11,10 @@ from .allowance import Allowance, Budget
 from .arbiter import Priority, arbiter_for
 from .encodings.base import Packing
 from .encodings.packing import packed_weights
+from .expert_banks import warn_of_whole_read
 from .layout import Layout
 from .loading_progress import LoadingProgress
-from .parameters import Parameters
+from .parameters import Parameters, Site
 from .placeholder import private_lease
 from .placement import Placement
 from .ram.host_memory import HostMemory
@@ -21,8 +22,10 @@ from .recipe import AS_STORED, Recipe
 from .residents import Residents
 from .scope import UNWATCHED, Scope
 from .serving import Lease, WeightServer
-from .sizes import Size
-from .streamer import Streamer
+from .shared_budget import SharedBudget
+from .sizes import Size, align_up
+from .states import States
+from .streamer import Streamer, Streamers
 from .trace import StepTrace
 from .tracer import Tracer
 from .weight import Weight
@@ -30,9 +33,11 @@ from .workspace import Workspace
 
 
 class Engine:
-    """Every method but `pack`, `step` and `lending` expects the caller to hold `arbiter.lock`."""
+    """Callers hold `arbiter.lock`, except for `pack`, `store_states`, `weights_of`, `step` and `lending`."""
 
-    def __init__(self, root: torch.nn.Module, device: torch.device, name: str, ram: Size, scope: Scope) -> None:
+    def __init__(
+        self, root: torch.nn.Module, device: torch.device, name: str, ram: Size, shared: SharedBudget, scope: Scope
+    ) -> None:
         self.name = name
         self.scope = UNWATCHED
         self.step_thread: int | None = None
@@ -41,12 +46,13 @@ class Engine:
         self.backend = self.arbiter.backend
         self.parameters = Parameters(root, device, weakref.ref(self), ram, scope)
         self.host = HostMemory(self.backend, self.arbiter.lock, [*self.parameters.managed, *self.parameters.tables])
-        self.streamer = Streamer(self.backend, self.host)
-        self.workspace = Workspace(root, device, self.parameters, self.streamer)
-        self.residents = Residents(self.parameters.managed, device, self.workspace)
-        self.allowance = self._new_allowance()
-        self.placement = Placement(self.allowance, self.residents, self.workspace, self.streamer, self.host)
-        self.server = WeightServer(self.backend, self.residents, self.streamer, self.host)
+        self.states = States(root, device, weakref.ref(self), self.host)
+        self.streamers = Streamers(Streamer(self.backend, self.host), Streamer(self.backend, self.host))
+        self.workspace = Workspace(root, device, self.parameters, self.states, self.streamers)
+        self.residents = Residents(self.parameters.managed, self.parameters.experts, device, self.workspace)
+        self.allowance = Allowance(self.arbiter, shared)
+        self.placement = Placement(self.allowance, self.residents, self.workspace, self.streamers, self.host)
+        self.server = WeightServer(self.backend, self.residents, self.streamers, self.host)
         self.tracer = Tracer(self.backend, self.residents.rank)
         self.copies_in_use = self.workspace.copies_in_use
         self._count_scratch()
@@ -62,13 +68,14 @@ class Engine:
 
     def set_budget(self, budget: Budget) -> None:
         """A budget that is too small, or whose spill fails, is refused, and the old one stays."""
+        self._plan_states_in()
         previous_ram, self.host.share.budget = self.host.share.budget, self.parameters.ram_beside_tables(budget.ram)
         previous, self.allowance.budget = self.allowance.budget, budget
         try:
             self.allowance.check(self.name, self.placement.least_bytes)
             if self.host.private_bytes and not self.host.room().holds_private:
                 self.free_ram()
-                self.parameters.spill(self.scope)
+                self.parameters.spill(self.residents.states, self.scope)
         except BaseException:
             self.allowance.budget, self.host.share.budget = previous, previous_ram
             raise
@@ -88,7 +95,7 @@ class Engine:
         if not changed:
             return
         self.backend.synchronize()  # Stale residents are about to be overwritten from the copy stream.
-        self.streamer.drop_ring()
+        self.streamers.drop_rings()
         self.placement.invalidate()
         self.tracer.forget_times()
         self.allowance.forget_measurements()
@@ -120,6 +127,16 @@ class Engine:
             self.residents.mark_stale(list(packed))
             self._count_scratch()
 
+    def store_states(self, tensors: list[tuple[Site, torch.Tensor]]) -> None:
+        if tensors:
+            ring_bytes = align_up(max(tensor.nbytes for _, tensor in tensors), self.residents.vbar.page_bytes)
+            self.allowance.check(self.name, self.placement.fixed_bytes + ring_bytes)
+            self.states.store(tensors, self.scope)
+
+    def weights_of(self, module: torch.nn.Module) -> list[Weight]:
+        """Its own and its state, without its children's."""
+        return [*self.parameters.weights_of(module), *self.states.of(module)]
+
     def begin_run(self, workload: Hashable, activation_bytes: int) -> None:
         self.tracer.begin_run(new_workload=self.allowance.expect(workload, activation_bytes))
 
@@ -131,15 +148,16 @@ class Engine:
         """Take or give back memory as the allowance now says. Returns whether the placement changed."""
         self.parameters.require_unchanged_files()
         self.tracer.read_finished_steps()
+        self._plan_states_in()
         changed = self.placement.apply(self.backend.memory(), self.tracer.order, self.tracer.profile, self.scope)
-        self.streamer.follow(self.placement.schedule() if self.tracer.order else [])
+        self.streamers.scheduled.follow(self.placement.schedule() if self.tracer.order else [])
         return changed
 
     def free_vram(self) -> int:
         return self.residents.vbar.shed(self.arbiter.total_bytes)
 
     def free_ram(self) -> None:
-        self.streamer.drop_ring()
+        self.streamers.drop_rings()
         self.host.release()
         self.placement.invalidate()
 
@@ -152,10 +170,10 @@ class Engine:
                 return
             replanned = self.prepare()
             before = self.backend.memory()
-            trace = self.tracer.begin_step(bool(self.placement.crossing), replanned, self.host.staged_bytes() > 0)
+            trace = self.tracer.begin_step(self.placement.uses_link, replanned, self.host.staged_bytes() > 0)
             loading = not self.tracer.stats.steps and self._has_much_to_load()
-            with self._serving(trace, LoadingProgress(self.scope, self.parameters.managed) if loading else None):
-                self.streamer.prefetch()
+            with self._serving(trace, LoadingProgress(self.scope, self.residents.scheduled) if loading else None):
+                self.streamers.scheduled.prefetch()
                 yield
             self.parameters.require_unchanged_files()
             self.tracer.end_step(trace)
@@ -169,6 +187,7 @@ class Engine:
         """A layer called by itself, outside the model's forward. It teaches the planner nothing."""
         with self.arbiter.lock:
             self.parameters.require_unchanged_files()
+            self._plan_states_in()
             if not self.placement.is_current:
                 self.prepare()
             with self._serving(StepTrace(), None):
@@ -180,6 +199,8 @@ class Engine:
         if self.step_thread == threading.get_ident():
             if self.before_reading_table is not None and any(map(self.parameters.is_looked_up, weights)):
                 self.before_reading_table()
+            if not self.parameters.stacks.keys().isdisjoint(weights):
+                warn_of_whole_read(self.name)
             managed = [weight for weight in weights if weight in self.residents.rank]
             lent = dict(zip(managed, self.server.lend(managed, keep_others), strict=True))
             yield [lent.get(weight) or private_lease(weight) for weight in weights]
@@ -190,7 +211,8 @@ class Engine:
     def _serving(self, trace: StepTrace, progress: LoadingProgress | None) -> Iterator[None]:
         vbar, stats, check = self.residents.vbar, self.tracer.stats, self.scope.check
         self.copies_in_use.clear()
-        self.server.trace, self.streamer.timed = trace, trace.times_layers
+        self.server.trace = trace
+        self.streamers.scheduled.timed = self.streamers.experts.timed = trace.times_layers
         self.server.on_use = progress or (None if check is None else lambda _: check())
         self.step_thread, vbar.running = threading.get_ident(), True
         # Autocast would keep every weight that it casts, outside the budget, until its block ends.
@@ -206,8 +228,15 @@ class Engine:
             stats.loaded_bytes += trace.loaded_bytes
             stats.peak_vram_bytes = max(stats.peak_vram_bytes, vbar.held_bytes + self.placement.scratch_bytes)
 
-    def _new_allowance(self) -> Allowance:
-        return Allowance(self.arbiter)
+    def _plan_states_in(self) -> None:
+        states, before = self.states.current(), self.residents.states
+        if states != before:
+            self.streamers.drop_rings()
+            self.placement.invalidate()
+            self.tracer.replace(before, states)
+            self.residents.set_states(states)
+            self.host.weights = [*self.residents.by_rank, *self.parameters.tables]
+            self.workspace.survey()
 
     def _count_scratch(self) -> None:
         on_device = (*self.parameters.managed, *self.parameters.small)
@@ -215,4 +244,4 @@ class Engine:
 
     def _has_much_to_load(self) -> bool:
         rank, residents = self.residents.rank, self.placement.split.residents
-        return not self.tracer.order or any(rank[weight] < residents for weight in self.placement.crossing)
+        return any(not self.tracer.order or rank[weight] < residents for weight in self.placement.crossing)

@@ -11,7 +11,7 @@ import torch
 from .engine import Engine
 from .marks import running_modules
 from .parameters import is_layer
-from .tables import gathered, row_taker
+from .tables import TakeRows, gathered, row_taker
 from .weight import Weight
 
 
@@ -101,9 +101,10 @@ class LayerForward(_Forward):
 class TableForward(_Forward):
     """Runs the layer's own forward on just the rows that are asked for."""
 
-    def __init__(self, engine: Engine, module: torch.nn.Module, weight: Weight) -> None:
+    def __init__(self, engine: Engine, module: torch.nn.Module, weight: Weight, take_rows: TakeRows) -> None:
         super().__init__(engine, module)
         self._weight = weight
+        self._take_rows = take_rows
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         engine, weight = self._engine, self._weight
@@ -113,7 +114,7 @@ class TableForward(_Forward):
             return self._call_original(args, kwargs)
         if not (args and engine.parameters.is_looked_up(weight)):
             return self._call_original(args, kwargs)
-        rows, positions = gathered(weight, engine.parameters.tables[weight], args[0])
+        rows, positions = gathered(weight, self._take_rows, args[0])
         twin._parameters = {**twin._parameters, "weight": rows}
         twin.padding_idx = None  # It matters only to gradients, and may lie past the last of these rows.
         return type(twin).forward(twin, positions, *args[1:], **kwargs)
@@ -142,8 +143,8 @@ def install_forwards(engine: Engine, root: torch.nn.Module, entry: torch.nn.Modu
         weight = engine.parameters.weight_at[id(module._parameters), "weight"]
         if weight in engine.residents.rank:
             forwards.append(LayerForward(engine, module, weight))
-        elif weight in engine.parameters.tables and row_taker(module):
-            forwards.append(TableForward(engine, module, weight))
+        elif weight in engine.parameters.tables and (take_rows := row_taker(module)):
+            forwards.append(TableForward(engine, module, weight, take_rows))
     running = set(running_modules(root))
     unused = [(name, module) for name, module in root.named_modules(prefix=engine.name) if module not in running]
     refused = [RefusedForward(engine, module, name) for name, module in unused]

@@ -61,13 +61,13 @@ class Offloaded:
             name=engine.name,
             device=str(engine.backend.device),
             priority=vbar.priority.name,
-            weight_bytes=workspace.small_data_bytes + sum(each.layout.data_bytes for each in parameters.managed),
+            weight_bytes=workspace.small_data_bytes + sum(each.layout.data_bytes for each in engine.residents.by_rank),
             table_bytes=sum(each.wire.data_bytes for each in parameters.tables_on_host),
             budget_bytes=engine.placement.allowed_bytes if engine.allowance.is_auto else engine.allowance.cap,
             minimum_bytes=engine.placement.least_bytes,
             resident_bytes=engine.residents.loaded_bytes() + workspace.small_data_bytes * workspace.is_loaded,
             held_bytes=vbar.held_bytes,
-            ring_bytes=engine.streamer.ring_bytes,
+            ring_bytes=engine.streamers.ring_bytes,
             pinned_bytes=vbar.residency().pinned_bytes,
             ram_budget_bytes=engine.host.share.allowed_bytes + in_place,
             locked_ram_bytes=engine.host.locked_bytes,
@@ -141,6 +141,7 @@ class Offloaded:
                 for forward in self._forwards:
                     forward.remove()
                 engine.parameters.give_back()
+                engine.states.give_back()
                 plug_in(self._originals)
                 unregister(engine)
                 self._released = True

@@ -7,6 +7,7 @@ import torch
 
 from .layout import is_plain
 from .registry import AnyModule, engine_of, require_module
+from .tables import row_taker
 
 _ATTRIBUTE = "_spillway_mark"
 
@@ -40,9 +41,13 @@ def never_runs(module: AnyModule) -> AnyModule:
     return _marked(module, Mark.NEVER_RUNS)
 
 
-def _marked(module: AnyModule, mark: Mark) -> AnyModule:
+def require_not_offloaded(module: torch.nn.Module, function: str) -> None:
     if engine_of(module) is not None:
-        raise ValueError(f"This {type(module).__name__} is offloaded already. Call {mark.value}() before offload().")
+        raise ValueError(f"This {type(module).__name__} is offloaded already. Call {function}() before offload().")
+
+
+def _marked(module: AnyModule, mark: Mark) -> AnyModule:
+    require_not_offloaded(module, mark.value)
     module.__dict__[_ATTRIBUTE] = mark
     return module
 
@@ -74,7 +79,8 @@ def parameter_marks(root: torch.nn.Module) -> dict[int, Mark]:
 def _agreed(users: dict[str, tuple[torch.nn.Module, Mark | None]]) -> Mark | None:
     name_by_mark = {mark: name for name, (_, mark) in users.items() if mark is not None}
     for mark, name in name_by_mark.items():
-        if not is_plain(weight := users[name][0].weight):
+        layer = users[name][0]
+        if not (is_plain(weight := layer.weight) or row_taker(layer)):
             raise ValueError(f"{name} is a {type(weight).__name__}, and {mark.value}() needs a plain tensor.")
     if len(name_by_mark) > 1:
         both = " and ".join(f"{name} ({mark.value})" for mark, name in name_by_mark.items())

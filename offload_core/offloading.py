@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, overload
 
 import torch
@@ -20,16 +19,15 @@ from .parameters import Site, plug_in
 from .parts import OffloadedParts, RamDivision
 from .resources import owns_resources
 from .scope import UNWATCHED, Scope
-from .shared_budget import PartEngine, SharedBudget
-from .sizes import AUTO, Size, SizeLike
+from .shared_budget import SharedBudget
+from .sizes import AUTO, SizeLike
 from .spill import spill_in_place
-
-_NewEngine = Callable[[torch.nn.Module, torch.device, str, Size, Scope], Engine]
 
 
 class _Request(NamedTuple):
     device: torch.device
     budget: Budget
+    shared: SharedBudget
     priority: Priority
     quantizing: Encoding | None
     packing: Packing | None
@@ -89,30 +87,30 @@ def offload(
     if not isinstance(module, torch.nn.Module | Mapping):
         raise TypeError(f"offload() takes a torch.nn.Module or a dict of them, not {type(module).__name__}.")
     budget, rank, encoding = Budget.parse(vram, keep_free, ram), Priority.named(priority), encoding_named(weights)
-    request = _Request(resolve_device(device), budget, rank, *encoding, scope)
+    target = resolve_device(device)
+    request = _Request(target, budget, SharedBudget(arbiter_for(target)), rank, *encoding, scope)
     if isinstance(module, torch.nn.Module):
-        return _offload_one(module, module if entry is None else entry, name or type(module).__name__, request, Engine)
+        return _offload_one(module, module if entry is None else entry, name or type(module).__name__, request)
     if entry is not None:
         raise TypeError("offload() takes an entry only with one module. Of several, each is its own.")
     return _offload_parts(module, f"{name}." if name else "", request)
 
 
-def _offload_one(
-    module: torch.nn.Module, entry: torch.nn.Module, name: str, request: _Request, new_engine: _NewEngine
-) -> Offloaded:
-    device, budget, priority, quantizing, packing, scope = request
+def _offload_one(module: torch.nn.Module, entry: torch.nn.Module, name: str, request: _Request) -> Offloaded:
+    device, budget, shared, priority, quantizing, packing, scope = request
     encoded = encoded_layers(module, quantizing, device, name, scope) if quantizing else {}
     # Only `release` needs the originals again, and until then they must take neither VRAM nor RAM.
     sites = [Site(layer._parameters, "weight") for layer in encoded]
     originals = list(zip(sites, spill_in_place([table[key] for table, key in sites], scope), strict=True))
     try:
         plug_in(zip(sites, encoded.values(), strict=True))
-        engine = new_engine(module, device, name, budget.ram, scope)
+        engine = Engine(module, device, name, budget.ram, shared, scope)
         if packing is not None:
             engine.pack(packing, scope)
         with engine.arbiter.lock, engine.watched_by(scope):
             engine.set_priority(priority)
             engine.set_budget(budget)
+            engine.store_states(engine.states.stored_before())
             return Offloaded(engine, module, entry, originals)
     except BaseException:
         plug_in(originals)
@@ -125,13 +123,12 @@ def _offload_parts(values: Mapping[str, object], prefix: str, request: _Request)
         raise ValueError("offload() found no torch.nn.Module in the dict.")
     names = {module: key for key, module in modules.items()}
     _require_separate(names)
-    shared, ram = SharedBudget(arbiter_for(request.device)), RamDivision(names)
-    new_engine, handles = functools.partial(PartEngine, shared), {}
+    ram, handles = RamDivision(names), {}
     with contextlib.ExitStack() as undo:
         for (module, key), share in zip(names.items(), ram.shares(request.budget.ram), strict=True):
             own = request._replace(budget=dataclasses.replace(request.budget, vram=AUTO, ram=share))
-            handles[module] = undo.enter_context(_offload_one(module, module, f"{prefix}{key}", own, new_engine))
-        parts = OffloadedParts({key: handles[module] for key, module in modules.items()}, shared, ram)
+            handles[module] = undo.enter_context(_offload_one(module, module, f"{prefix}{key}", own))
+        parts = OffloadedParts({key: handles[module] for key, module in modules.items()}, request.shared, ram)
         parts.rebudget(request.budget.vram)
         undo.pop_all()
     return parts

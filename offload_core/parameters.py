@@ -1,13 +1,14 @@
 """A module's parameters as weights: which of them the engine manages, and where each is plugged in."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from .backends import backend_for
 from .encodings.packed import Packed
+from .expert_banks import StackPlaceholder, find_experts
 from .file_map import FileMap
 from .in_place import ram_left, show_to_device
 from .layout import Layout, with_parts
@@ -17,7 +18,7 @@ from .ram.share import fits_in_ram
 from .scope import Scope
 from .sizes import MIB, Size
 from .spill import require_values, spill_in_place, spilled
-from .tables import TablePlaceholder, TakeRows, plain_rows, row_taker
+from .tables import TablePlaceholder
 from .weight import Weight
 
 # Streaming costs tens of microseconds a weight whatever its size, so the smallest stay resident.
@@ -62,21 +63,21 @@ class Parameters:
             if site.name == "weight" and is_layer(module):
                 in_layers[weight] = module
         self._marks = marks = {by_identity[identity]: mark for identity, mark in parameter_marks(root).items()}
-        total_bytes = sum(weight.wire.nbytes for weight in self.sites if weight not in marks)
+        unmarked = {identity: weight for identity, weight in by_identity.items() if weight not in marks}
+        self.experts, self.stacks = find_experts(root, lambda parameter: unmarked.get(id(parameter)))
+        in_banks = {*self.experts, *self.stacks}
+        total_bytes = sum(weight.wire.nbytes for weight in unmarked.values())
         smallest_in_layer = max(1, min(_ALWAYS_WORTH_MANAGING, total_bytes // _SMALLEST_SHARE_OF_MODEL))
-        self.managed: list[Weight] = []
-        self.tables: dict[Weight, TakeRows] = {}
+        self.managed = list(self.experts)
+        self.tables: list[Weight] = []
         self.in_place = {weight: weight.stored for weight, mark in marks.items() if mark is Mark.READ_IN_PLACE}
         self.holds_tables = False
         self._always_small: list[Weight] = []
-        for weight, sites in self.sites.items():
+        for weight in (weight for weight in self.sites if weight not in in_banks):
             smallest = smallest_in_layer if weight in in_layers else _ALWAYS_WORTH_MANAGING
             if weight in marks:
                 if marks[weight] is Mark.LOOKED_UP:
-                    self.tables[weight] = plain_rows
-            # A tied table is read whole by its other layer.
-            elif weight in in_layers and len(sites) == 1 and (take_rows := row_taker(in_layers[weight])):
-                self.tables[weight] = take_rows
+                    self.tables.append(weight)
             elif weight.stored.dim() > 1 and weight.wire.nbytes >= smallest:
                 self.managed.append(weight)
             else:
@@ -97,7 +98,8 @@ class Parameters:
     def weights_of(self, module: torch.nn.Module) -> list[Weight]:
         """Its own, without its children's."""
         table = module._parameters
-        return [self.weight_at[id(table), name] for name in table if (id(table), name) in self.weight_at]
+        own = [self.weight_at[id(table), name] for name in table if (id(table), name) in self.weight_at]
+        return [each for weight in own for each in (self.stacks[weight].experts if weight in self.stacks else [weight])]
 
     def stays_on_host(self, weight: Weight) -> bool:
         return self._marks.get(weight) in (Mark.READ_IN_PLACE, Mark.NEVER_RUNS) or self.is_looked_up(weight)
@@ -115,9 +117,12 @@ class Parameters:
         """What the tables that are read in place leave of a budget."""
         return ram_left(ram, {weight.name: weight.wire.data_bytes for weight in self.in_place})
 
-    def spill(self, scope: Scope) -> None:
+    def spill(self, states: Sequence[Weight], scope: Scope) -> None:
         """Move the large weights that are in ordinary RAM to a file."""
-        self._spill([*self.managed, *self.tables], scope)
+        whole = [weight for weight in self.managed if weight in self.sites]
+        self._spill([*whole, *self.stacks, *self.tables, *states], scope)
+        for stack in self.stacks.values():
+            stack.follow_move()
 
     def pack(self, packed: Mapping[Weight, Packed]) -> None:
         for weight, form in packed.items():
@@ -130,7 +135,11 @@ class Parameters:
 
     def renew_placeholder(self, weight: Weight) -> None:
         kind = TablePlaceholder if self._marks.get(weight) is Mark.LOOKED_UP else Placeholder
-        shown = self.in_place[weight] if weight in self.in_place else placeholder_for(weight, self._lender, kind)
+        if weight in self.stacks:
+            shown = placeholder_for(weight, self._lender, StackPlaceholder)
+            shown.__dict__["experts"] = self.stacks[weight].experts
+        else:
+            shown = self.in_place[weight] if weight in self.in_place else placeholder_for(weight, self._lender, kind)
         self.placeholders[weight] = shown
         self.plug(weight, shown)
 
@@ -147,7 +156,7 @@ class Parameters:
         self.files = self._find_files()
 
     def _find_files(self) -> set[FileMap]:
-        return {file_map for weight in self.sites for file_map in weight.files}
+        return {file_map for weight in (*self.sites, *self.experts) for file_map in weight.files}
 
 
 def _walk(root: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, Site]]:

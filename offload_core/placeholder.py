@@ -51,7 +51,7 @@ class Placeholder(ServesCopies):
         kwargs = kwargs or {}
         _refuse_writes(func, args, kwargs)
         if not func.is_view:
-            return _call_on_values(func, args, kwargs)
+            return call_on_values(func, args, kwargs)
         # `to` and `contiguous` often change nothing, which their own definitions find out without the values.
         decomposed = func.decompose(*args, **kwargs)
         if decomposed is not NotImplemented:
@@ -60,8 +60,11 @@ class Placeholder(ServesCopies):
         # Autograd ties a view to its base, and the two must be of one kind.
         with torch.inference_mode(base.is_inference()), torch.no_grad():
             if func in ALIASING_OPS:
-                return Placeholder(base._weight, base._index, base._lender)
-            return _call_on_values(func, args, kwargs)
+                return base.alias()
+            return call_on_values(func, args, kwargs)
+
+    def alias(self) -> "Placeholder":
+        return type(self)(self._weight, self._index, self._lender)
 
     def _owned(self) -> torch.Tensor:
         with torch.no_grad():
@@ -120,12 +123,12 @@ def _lending(placeholders: Sequence[Placeholder], keep_others: bool = False) -> 
         yield leases
 
 
-def _call_on_values(func: Any, args: Any, kwargs: Any) -> Any:
+def call_on_values(func: Any, args: Any, kwargs: Any) -> Any:
     placeholders = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Placeholder)]
     with _lending(placeholders) as leases:
         args, kwargs = tree_map_only(Placeholder, lambda each: each._part_of(leases), (args, kwargs))
         result = func(*args, **kwargs)
-        if func.is_view:
+        if getattr(func, "is_view", False):
             # Always, and not only for lent memory: strides must not depend on where the weight was.
             return tree_map_only(torch.Tensor, torch.clone, result)
         for lease in leases.values():

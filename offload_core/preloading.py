@@ -25,9 +25,9 @@ def preload(module: torch.nn.Module, *, scope: Scope = UNWATCHED) -> None:
 
 def _load(engine: Engine, module: torch.nn.Module) -> None:
     engine.prepare()
-    own = {weight for each in module.modules() for weight in engine.parameters.weights_of(each)}
+    own = {weight for each in module.modules() for weight in engine.weights_of(each)}
     kept = own.intersection(engine.residents.by_rank[: engine.placement.split.residents])
-    as_read = dict.fromkeys([*engine.placement.crossing, *engine.parameters.managed])
+    as_read = dict.fromkeys([*engine.placement.crossing, *engine.residents.by_rank])
     lacking = [weight for weight in as_read if weight in kept and not engine.residents.is_loaded(weight)]
     progress = LoadingProgress(engine.scope, lacking)
     with engine.part_of_step():

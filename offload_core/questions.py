@@ -86,4 +86,4 @@ def _movers_of_buffers(module: torch.nn.Module) -> Iterator[Engine]:
 def _weights(module: torch.nn.Module) -> Iterator[tuple[Engine, Weight]]:
     for each in module.modules():
         if engine := engine_of(each):
-            yield from ((engine, weight) for weight in engine.parameters.weights_of(each))
+            yield from ((engine, weight) for weight in engine.weights_of(each))

@@ -12,7 +12,7 @@ from .layout import PLAIN_TYPES, plain_parts
 from .ram.host_memory import HostMemory
 from .residents import Residents
 from .ring import Slot
-from .streamer import Streamer
+from .streamer import Streamer, Streamers
 from .trace import Marks, StepTrace
 from .vbar import Allocation
 from .weight import Weight
@@ -21,7 +21,8 @@ from .weight import Weight
 class Lease:
     """A weight on the device. Its memory, unless that is None, is the engine's and is taken back on release."""
 
-    __slots__ = ("allocation", "marks", "memory", "slot", "tensor")
+    __slots__ = ("allocation", "marks", "memory", "slot", "streamer", "tensor")
+    streamer: Streamer
     tensor: torch.Tensor
 
     def __init__(self) -> None:
@@ -44,12 +45,12 @@ class Lease:
 
 
 class WeightServer:
-    def __init__(self, backend: Backend, residents: Residents, streamer: Streamer, host: HostMemory) -> None:
+    def __init__(self, backend: Backend, residents: Residents, streamers: Streamers, host: HostMemory) -> None:
         self.trace = StepTrace()
         self.on_use: Callable[[Weight], None] | None = None
         self._backend = backend
         self._residents = residents
-        self._streamer = streamer
+        self._streamers = streamers
         self._host = host
         self._lingering: dict[Weight, Lease] = {}
 
@@ -59,11 +60,15 @@ class WeightServer:
         if self.on_use is not None:
             self.on_use(weight)
         lease, residents = Lease(), self._residents
-        self.trace.order.append(weight)
+        if is_expert := weight in residents.uses:
+            residents.uses[weight] += 1
+        else:
+            self.trace.order.append(weight)
+        lease.streamer = self._streamers.experts if is_expert else self._streamers.scheduled
         if self.trace.times_layers:
             wanted = self._backend.mark(timed=True)
             lease.marks = Marks(wanted, wanted, wanted)
-            self.trace.marks.append(lease.marks)
+            (self.trace.expert_marks if is_expert else self.trace.marks).append(lease.marks)
         allocation = residents.allocations[weight]
         signature = residents.vbar.fault(allocation)
         try:
@@ -88,7 +93,7 @@ class WeightServer:
         if lease.allocation is not None:
             self._residents.vbar.unpin(lease.allocation)
         if lease.slot is not None:
-            self._streamer.release(lease.slot)
+            lease.streamer.release(lease.slot)
 
     def lend(self, weights: Sequence[Weight], keep_others: bool) -> list[Lease]:
         """Serve weights that are read outside their layer's forward.
@@ -107,7 +112,7 @@ class WeightServer:
             self.release(self._lingering.pop(weight))
 
     def _stream(self, weight: Weight, lease: Lease) -> torch.Tensor:
-        slot = lease.slot = self._streamer.fetch(weight)
+        slot = lease.slot = lease.streamer.fetch(weight)
         if slot is None:
             return weight.read()
         if lease.marks is not None:

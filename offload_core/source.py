@@ -14,6 +14,7 @@ class Source:
 
     def __init__(self, name: str, tensors: Sequence[torch.Tensor], start: int = 0) -> None:
         self.name = name
+        self.locked: object | None = None  # What keeps the tensors' own pages locked, if anything does.
         layout = Layout(tensors)
         parts = [part for tensor in tensors for part in plain_parts(tensor)]
         self.nbytes = layout.nbytes

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .backends import Backend
 from .planner.ring_layout import ring_offsets
@@ -106,3 +107,18 @@ class Streamer:
         if self._ring is not None:
             for _ in range(count):
                 self._ring.discard(self._ahead.popleft())
+
+
+class Streamers(NamedTuple):
+    """Experts have a ring of their own, or each would throw away what the schedule has fetched ahead."""
+
+    scheduled: Streamer
+    experts: Streamer
+
+    @property
+    def ring_bytes(self) -> int:
+        return self.scheduled.ring_bytes + self.experts.ring_bytes
+
+    def drop_rings(self) -> None:
+        self.scheduled.drop_ring()
+        self.experts.drop_ring()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .layout import is_plain
 from .placeholder import Placeholder
 from .weight import Weight
 
@@ -32,15 +33,17 @@ class TablePlaceholder(Placeholder):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is not torch.ops.aten.embedding.default or not isinstance(args[0], cls) or args[0]._weight.recipe.patch:
-            return super().__torch_dispatch__(func, types, args, kwargs)
-        return func(*gathered(args[0]._weight, plain_rows, args[1]))
+        if func is torch.ops.aten.embedding.default and isinstance(args[0], cls):
+            table = args[0]._weight
+            if is_plain(table.stored) and table.recipe.patch is None:
+                return func(*gathered(table, plain_rows, args[1]))
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
-def look_up_on_host(layer: torch.nn.Embedding, take_rows: TakeRows = plain_rows) -> None:
+def gather_before_forward(layer: torch.nn.Embedding, take_rows: TakeRows) -> None:
     """For a host's own layers, which cast or dequantize all of their weight before the lookup.
 
-    Mark one before offloading. Its forward must use its first argument only to index its weight.
+    It goes with `look_up_on_cpu`. The layer's forward must use its first argument only to index its weight.
     """
     layer.__dict__[_MARK] = take_rows
 

@@ -31,6 +31,7 @@ class StepTrace:
     finished: Event | None = None
     order: list[Weight] = field(default_factory=list)
     marks: list[Marks] = field(default_factory=list)
+    expert_marks: list[Marks] = field(default_factory=list)  # Experts are no part of the order.
     transfers: list[tuple[int, Transfer]] = field(default_factory=list)
     streamed_bytes: int = 0
     loaded_bytes: int = 0
@@ -39,7 +40,7 @@ class StepTrace:
         return self.finished is not None and self.finished.query()
 
     def timing(self) -> Timing:
-        waiting = sum(_seconds(marks.wanted, marks.arrived) for marks in self.marks)
+        waiting = sum(_seconds(marks.wanted, marks.arrived) for marks in (*self.marks, *self.expert_marks))
         return Timing(_seconds(self.started, self.finished), waiting, self.link_rate())
 
     def unhindered_link_rate(self) -> float | None:

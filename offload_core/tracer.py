@@ -64,6 +64,14 @@ class Tracer:
         self._forget_profiles()
         self._warm = False
 
+    def replace(self, old: Sequence[Weight], new: Sequence[Weight]) -> None:
+        """A new weight takes the turns of the old one with its name, so the schedule stands."""
+        by_name = {weight.name: weight for weight in new}
+        successors = {weight: by_name.get(weight.name) for weight in old}
+        self.order = list(filter(None, (successors.get(weight, weight) for weight in self.order)))
+        self._unread.clear()
+        self._forget_profiles()
+
     def begin_step(self, uses_link: bool, replanned: bool, staging: bool) -> StepTrace:
         steps = self.stats.steps
         if self._used_link and not uses_link:  # The times of loading no longer hold.

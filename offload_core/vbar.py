@@ -55,8 +55,9 @@ class Annex(Protocol):
 class VBAR:
     """Reserves `nbytes` of addresses, which cost no memory until allocations in them are faulted in."""
 
-    def __init__(self, nbytes: int, device: DeviceLike = None) -> None:
-        self.nbytes = align_up(nbytes, ALIGNMENT)
+    def __init__(self, nbytes: int, device: DeviceLike = None, *, spare_bytes: int = 0) -> None:
+        """`spare_bytes` are further addresses, which do not make the pages larger."""
+        self.nbytes = align_up(nbytes + spare_bytes, ALIGNMENT)
         self.arbiter = arbiter_for(resolve_device(device))
         self.priority = Priority.normal
         self.last_used = next(_ticks)
@@ -64,7 +65,7 @@ class VBAR:
         self.annex: Annex | None = None
         self.granted_bytes = 0  # Room that has been made already: faults within it ask nobody.
         self._watermark = self.nbytes
-        self.page_bytes = self.arbiter.backend.page_bytes(self.nbytes)
+        self.page_bytes = self.arbiter.backend.page_bytes(align_up(nbytes, ALIGNMENT))
         self._space = self.arbiter.backend.reserve(self.nbytes, self.page_bytes)
         self._allocations: list[Allocation] = []
         self.arbiter.add(self)
@@ -89,6 +90,13 @@ class VBAR:
             raise ValueError(f"Cannot allocate {nbytes} bytes in a VBAR with {self.nbytes - offset} left.")
         self._allocations.append(Allocation(offset, nbytes))
         return self._allocations[-1]
+
+    def keep_allocations(self, count: int) -> None:
+        """Evict and forget all but the first `count`. None of those may be pinned."""
+        with self.arbiter.lock:
+            if count < len(self._allocations):
+                self.set_watermark(min(self._watermark, self._allocations[count].offset))
+                del self._allocations[count:]
 
     def fault(self, allocation: Allocation) -> int | None:
         """Make the allocation resident and pin it. None means that there is no room: stream it.

@@ -1,4 +1,4 @@
-"""A model's device memory outside its VBAR: the ring, and the small tensors that never stream."""
+"""A model's device memory outside its VBAR: the rings, and the small tensors that never stream."""
 
 import weakref
 from collections import deque
@@ -7,10 +7,12 @@ import torch
 
 from .marks import running_modules
 from .parameters import Parameters, Site
+from .placeholder import Placeholder
 from .resources import Holdings
 from .scope import Scope
 from .sizes import align_up
-from .streamer import Streamer
+from .states import States
+from .streamer import Streamers
 from .weight import Weight
 
 _TORCH_BLOCK = 512
@@ -21,7 +23,9 @@ _COPIES_KEPT_FOR_ADDRESSES = 8
 class Workspace:
     """Small weights are loaded through their recipes. Buffers, and parameters added later, just move."""
 
-    def __init__(self, root: torch.nn.Module, device: torch.device, parameters: Parameters, streamer: Streamer) -> None:
+    def __init__(
+        self, root: torch.nn.Module, device: torch.device, parameters: Parameters, states: States, streamers: Streamers
+    ) -> None:
         self.small_bytes = 0
         self.small_data_bytes = 0
         self.is_loaded = False
@@ -29,7 +33,8 @@ class Workspace:
         self._root = weakref.ref(root)
         self._device = device
         self._parameters = parameters
-        self._streamer = streamer
+        self._states = states
+        self._streamers = streamers
         self._loaded: set[Weight] = set()
         self._resources = Holdings()
         self._others: dict[tuple[int, str], Site] = {}
@@ -37,7 +42,7 @@ class Workspace:
 
     @property
     def nbytes(self) -> int:
-        return self._streamer.ring_bytes + (self.small_bytes if self.is_loaded else 0)
+        return self._streamers.ring_bytes + (self.small_bytes if self.is_loaded else 0)
 
     def survey(self) -> None:
         """Look at the module as it is now: a host may have swapped submodules since the last run."""
@@ -47,6 +52,7 @@ class Workspace:
             for table in (module._parameters, module._buffers)
             for name, tensor in table.items()
             if tensor is not None and (id(table), name) not in self._parameters.weight_at
+            if (id(table), name) not in self._states
         }
         for key in self._others.keys() - others.keys():
             _move(self._others[key], torch.device("cpu"))
@@ -91,7 +97,7 @@ class Workspace:
 
     def drop_buffers(self) -> None:
         self.copies_in_use.clear()
-        self._streamer.drop_ring()
+        self._streamers.drop_rings()
 
     def drop_all(self) -> None:
         self.drop_buffers()
@@ -113,7 +119,7 @@ class Workspace:
 
 def _move(site: Site, device: torch.device) -> None:
     tensor = site.table.get(site.name)
-    if tensor is not None and tensor.device != device and not tensor.is_meta:
+    if tensor is not None and tensor.device != device and not (tensor.is_meta or isinstance(tensor, Placeholder)):
         with torch.inference_mode(False):
             moved = tensor.detach().to(device)
             is_parameter = isinstance(tensor, torch.nn.Parameter)

@@ -14,6 +14,7 @@ from spillway.offload_core import VBAR, BudgetTooSmallError, Scope, offload
 from spillway.offload_core.allowance import Allowance
 from spillway.offload_core.arbiter import arbiter_for
 from spillway.offload_core.backends import backend_for
+from spillway.offload_core.shared_budget import SharedBudget
 from spillway.offload_core.sizes import GIB, MIB, format_size
 
 
@@ -52,7 +53,7 @@ def test_a_settled_step_copies_only_what_streams_and_starts_on_the_next(device, 
     model.blocks[0].register_forward_pre_hook(lambda *_: copied_before_first_block.append(len(copies)))
     model(x)
     assert sum(copies) == handle.report().streamed_bytes_per_step
-    assert handle._engine.streamer._ahead[0].weight is handle._engine.placement.schedule()[0]
+    assert handle._engine.streamers.scheduled._ahead[0].weight is handle._engine.placement.schedule()[0]
     assert copied_before_first_block == [0]
 
 
@@ -234,7 +235,7 @@ def test_a_module_without_values_is_refused():
 
 
 def test_running_out_of_memory_costs_little_at_first_and_soon_reaches_the_minimum():
-    allowance = Allowance(arbiter_for(torch.device("cpu")))
+    allowance = Allowance(arbiter := arbiter_for(torch.device("cpu")), SharedBudget(arbiter))
     least, held = 1 << 30, [9 << 30]
     while held[-1] > least:
         allowance.retreat(held[-1], least)

@@ -175,7 +175,7 @@ def test_a_patch_that_replaces_the_networks_forward_still_streams_ahead(models, 
     network = ours.model.diffusion_model
     ours.add_object_patch("diffusion_model.forward", type(network).forward.__get__(network))
     assert torch.equal(sample(ours), expected)
-    assert (report(ours).steps, bool(ours.offloaded.handle._engine.streamer._ahead)) == (3, True)
+    assert (report(ours).steps, bool(ours.offloaded.handle._engine.streamers.scheduled._ahead)) == (3, True)
 
 
 def test_a_stock_model_may_run_under_our_models_options(models, expected):

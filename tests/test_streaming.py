@@ -54,7 +54,7 @@ def test_fault_3_every_other_step_runs_only_the_first_and_last_block(device, mon
             backend_for(device).synchronize()
     copies = count_copies(monkeypatch, device)
     model(x)
-    streamer = handle._engine.streamer
+    streamer = handle._engine.streamers.scheduled
     assert sum(copies) == handle.report().streamed_bytes_per_step
     assert list(streamer._ahead) == streamer._ring._occupied
 

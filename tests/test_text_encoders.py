@@ -86,7 +86,7 @@ def test_with_dynamic_vram_positions_are_read_in_the_files_type_and_looked_up_in
 
 def test_the_token_table_never_crosses_the_link(models, expected, monkeypatch):
     ours, copies = load_our_clip(models.clip()), count_copies(monkeypatch, DEVICE)
-    monkeypatch.setattr(ours.patcher.offloaded.handle._engine.parameters.tables.copy().popitem()[0], "read", None)
+    monkeypatch.setattr(ours.patcher.offloaded.handle._engine.parameters.tables[0], "read", None)
     assert torch.equal(encode(ours), expected)
     assert report(ours).table_bytes == TABLE_BYTES
     assert 0 < sum(copies) < report(ours).peak_vram_bytes < TABLE_BYTES

@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import weakref
+from collections import Counter
 from typing import Any
 
 import comfy.sd
 import torch
 from comfy.quant_ops import QuantizedTensor
 
+from ...offload_core import look_up_on_cpu
 from ...offload_core.sizes import MIB
-from ...offload_core.tables import look_up_on_host, plain_rows
+from ...offload_core.tables import gather_before_forward, plain_rows
 from .patcher import SpillwayPatcher
 from .recipes import LARGEST_PRELOADED_OP
 from .runs import StepMethod, running
@@ -21,9 +23,11 @@ _USUAL_ACTIVATION_BYTES = 512 * MIB
 
 
 def prepare_text_encoder(model: torch.nn.Module, dynamic: bool) -> None:
+    uses = Counter(id(each) for module in model.modules() for each in module._parameters.values())
     for op in (op for op in model.modules() if isinstance(op, torch.nn.Embedding) and op.max_norm is None):
         if op.num_embeddings >= _FEWEST_TOKENS:
-            look_up_on_host(op, _rows)
+            if uses[id(op.weight)] == 1:  # A tied table is read whole by its other layer.
+                gather_before_forward(look_up_on_cpu(op), _rows)
         elif dynamic and hasattr(op, "comfy_cast_weights") and op.weight.nbytes > LARGEST_PRELOADED_OP:
             _cast_only_when_called(op)
     StepMethod(model, "encode_token_weights")

@@ -13,10 +13,12 @@ import torch
 from ..arbiter import Priority
 from ..backends import Backend
 from ..backends.base import Event, Piece, Transfer
+from ..layout import Layout
 from ..planner.tiers import Streamed, Tier, choose_tiers
 from ..source import Source
 from ..weight import Weight
 from . import gil, pressure
+from .locked_pages import LockedPages, Tally, anonymous_pages
 from .locker import Locker, Locks, locked_size
 from .share import RamShare, Room
 from .stager import Stager
@@ -32,6 +34,7 @@ class Traffic(NamedTuple):
     order: Sequence[Source] = ()
     streamed: Sequence[Source] = ()  # Those that every step sends, in the VBAR's order.
     in_order: bool = False  # Whether the sends will follow `order` exactly.
+    on_demand: Sequence[Source] = ()  # Any step may send them. They get RAM after `streamed`, and no reading ahead.
 
 
 class HostMemory:
@@ -42,10 +45,10 @@ class HostMemory:
         if route not in ROUTES:
             raise ValueError(f"{ROUTE_VARIABLE}: {route!r} is not one of {', '.join(ROUTES)}.")
         self.priority = Priority.normal
+        self.weights = weights
         self._is_stepping = False
         self._backend = backend
         self._lock = lock
-        self._weights = weights
         self._may_lock = route != "staged"
         self._locks = Locks(backend, allow_direct=route == "direct")
         self._locker = Locker(self._locks)
@@ -62,7 +65,7 @@ class HostMemory:
     @property
     def private_bytes(self) -> int:
         """The weights that have no file behind them."""
-        return sum(weight.origin.private_bytes for weight in self._weights if weight.is_private)
+        return sum(weight.origin.private_bytes for weight in self.weights if weight.is_private)
 
     @property
     def _staging_bytes(self) -> int:
@@ -73,14 +76,30 @@ class HostMemory:
         return self._stager is not None or Tier.LOCKED in self._tiers.values()
 
     def room(self) -> Room:
-        return self.share.room(sum(weight.wire.nbytes for weight in self._weights), self.private_bytes)
+        return self.share.room(sum(weight.wire.nbytes for weight in self.weights), self.private_bytes)
+
+    def spare_bytes(self) -> int:
+        """What more may be locked, beside all that the plan locks. Safe from any thread."""
+        planned = (source for source, tier in self._tiers.items() if tier is Tier.LOCKED)
+        return self.room().lockable_bytes - sum(map(locked_size, planned))
+
+    def own_copy(self, name: str, tensor: torch.Tensor) -> Weight:
+        """In pages that are locked where they are, so that streaming needs no second copy. It counts as private."""
+        (part,) = Layout([torch.empty_like(tensor, device="meta")]).parts
+        pages, locked = anonymous_pages(max(1, part.nbytes)), LockedPages(self._backend, Tally())
+        is_locked = self._may_lock and self._locks.pin(locked, pages)
+        with torch.inference_mode(False):
+            weight = Weight(name, part.view(pages).copy_(tensor.detach()), self._backend.device)
+        weight.origin.locked = locked if is_locked else None
+        return weight
 
     def staged_bytes(self) -> int:
         """What streams and is not locked, or not yet."""
-        return sum(source.nbytes for source in self._tiers if self._locker.pieces(source) is None)
+        return sum(source.nbytes for source in self._traffic.streamed if self._locker.pieces(source) is None)
 
     def disk_bytes(self) -> int:
-        return sum(source.nbytes - source.private_bytes for source, tier in self._tiers.items() if tier is Tier.DISK)
+        on_disk = (source for source in self._traffic.streamed if self._tiers.get(source) is Tier.DISK)
+        return sum(source.nbytes - source.private_bytes for source in on_disk)
 
     def keeps_in_ram(self, weight: Weight) -> bool:
         """Safe from any thread."""
@@ -90,7 +109,8 @@ class HostMemory:
     def prepare(self, traffic: Traffic) -> None:
         """Start reading what the coming step needs first."""
         changed, self._traffic = traffic != self._traffic, traffic
-        if changed or (traffic.order and time.monotonic() > self._read_at + SECONDS_BETWEEN_READINGS):
+        is_due = time.monotonic() > self._read_at + SECONDS_BETWEEN_READINGS
+        if changed or (is_due and (traffic.order or traffic.on_demand)):
             self._read_at = time.monotonic()
             pressure.look(sparing=self)
             pressure.displace(self, self._lacking_bytes)
@@ -147,7 +167,7 @@ class HostMemory:
         if not self.staged_bytes():
             self._resize_staging(0)
         self._locker.forget_refusals()
-        self._traffic = Traffic(self._traffic.streamed, self._traffic.streamed)
+        self._traffic = self._traffic._replace(order=self._traffic.streamed, in_order=False)
 
     def release(self) -> None:
         self._traffic = Traffic()
@@ -171,17 +191,19 @@ class HostMemory:
 
     def _lacking_bytes(self) -> int:
         """What the budget would let this model lock, and the system does not."""
-        room, streamed = self.room(), sum(map(locked_size, self._traffic.streamed)) * self._may_lock
+        room, traffic = self.room(), self._traffic
+        streamed = sum(map(locked_size, [*traffic.streamed, *traffic.on_demand])) * self._may_lock
         return min(streamed, room.budgeted_bytes) - max(0, room.lockable_bytes)
 
     def _plan(self, traffic_changed: bool, idle: bool) -> None:
         room, traffic = self.room(), self._traffic
-        streamed = [Streamed(locked_size(each), each.nbytes - each.private_bytes) for each in traffic.streamed]
+        by_rank, sent = [*traffic.streamed, *traffic.on_demand], [*traffic.order, *traffic.on_demand]
+        streamed = [Streamed(locked_size(each), each.nbytes - each.private_bytes) for each in by_rank]
         chosen = choose_tiers(streamed, room.lockable_bytes if self._may_lock else 0, room.ram_bytes)
-        tiers = dict(zip(traffic.streamed, chosen, strict=True))
+        tiers = dict(zip(by_rank, chosen, strict=True))
         changed, self._tiers = traffic_changed or tiers != self._tiers, tiers
-        self._locker.want(dict.fromkeys(source for source in traffic.order if tiers.get(source) is Tier.LOCKED))
-        staging = room.staging_bytes if any(self._locker.pieces(source) is None for source in traffic.order) else 0
+        self._locker.want(dict.fromkeys(source for source in sent if tiers.get(source) is Tier.LOCKED))
+        staging = room.staging_bytes if any(self._locker.pieces(source) is None for source in sent) else 0
         changed |= self._resize_staging(min(staging, self._staging_bytes) if idle else staging)
         if self._holds_ram:
             pressure.watch(self)

@@ -138,6 +138,8 @@ class Locker:
     def pieces(self, source: Source) -> list[Piece] | None:
         """The source's locked bytes, if they are ready."""
         pieces = self._ready.get(source)
+        if pieces is None and source.locked is not None:
+            return source.pieces
         if pieces is None and (job := self._jobs.get(source)) and job.done() and (locked := job.result()):
             pieces = self._ready[source] = locked.pieces
         return pieces

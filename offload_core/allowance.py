@@ -87,15 +87,18 @@ class Allowance:
         self._earlier.clear()
 
     def check(self, name: str, least_bytes: int) -> None:
+        self.check_cap(name, least_bytes)
+        if self.budget.keep_free != AUTO and (left := self._arbiter.capacity() - self.keep_free) < least_bytes:
+            cause = f"keep_free of {format_size(self.keep_free)} leaves it {format_size(max(0, left))}"
+            raise BudgetTooSmallError(name, cause, least_bytes)
+
+    def check_cap(self, name: str, least_bytes: int) -> None:
+        """It never waits for a step."""
         if self._arbiter.limit() < least_bytes:
             cause = f"the device, or {LIMIT_VARIABLE}, allows {format_size(self._arbiter.limit())}"
-        elif self.cap < least_bytes:
-            cause = f"its vram budget is {format_size(self.cap)}"
-        elif self.budget.keep_free != AUTO and (left := self._arbiter.capacity() - self.keep_free) < least_bytes:
-            cause = f"keep_free of {format_size(self.keep_free)} leaves it {format_size(max(0, left))}"
-        else:
-            return
-        raise BudgetTooSmallError(name, cause, least_bytes)
+            raise BudgetTooSmallError(name, cause, least_bytes)
+        if self.cap < least_bytes:
+            raise BudgetTooSmallError(name, f"its vram budget is {format_size(self.cap)}", least_bytes)
 
     def pool(self, memory: DeviceMemory, scratch_bytes: int) -> int:
         """What all models' weights may take while this one runs."""

@@ -2,11 +2,9 @@
 
 import torch
 
-from .layout import is_plain
 from .parameters import Site
 from .registry import engine_of, require_module
-from .spill import require_values
-from .states import NAMES_ATTRIBUTE
+from .states import NAMES_ATTRIBUTE, require_storable
 
 
 def store_block_state(block: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
@@ -18,9 +16,7 @@ def store_block_state(block: torch.nn.Module, name: str, tensor: torch.Tensor) -
     require_module(block, "store_block_state")
     if not isinstance(name, str) or not name.isidentifier():
         raise ValueError(f"store_block_state() needs a name that can be an attribute, not {name!r}.")
-    if not is_plain(tensor):
-        raise TypeError(f"store_block_state() takes a plain torch.Tensor, not {type(tensor).__name__}.")
-    require_values(name, tensor)
+    require_storable(name, tensor)
     names = block.__dict__.get(NAMES_ATTRIBUTE, frozenset())
     is_state = name in names and name in block._buffers
     if not is_state and (getattr(block, name, None) is not None or name in block._parameters):

@@ -68,14 +68,12 @@ class Engine:
 
     def set_budget(self, budget: Budget) -> None:
         """A budget that is too small, or whose spill fails, is refused, and the old one stays."""
-        self._plan_states_in()
+        self.plan_states_in()
         previous_ram, self.host.share.budget = self.host.share.budget, self.parameters.ram_beside_tables(budget.ram)
         previous, self.allowance.budget = self.allowance.budget, budget
         try:
             self.allowance.check(self.name, self.placement.least_bytes)
-            if self.host.private_bytes and not self.host.room().holds_private:
-                self.free_ram()
-                self.parameters.spill(self.residents.states, self.scope)
+            self._spill_if_too_large()
         except BaseException:
             self.allowance.budget, self.host.share.budget = previous, previous_ram
             raise
@@ -130,8 +128,25 @@ class Engine:
     def store_states(self, tensors: list[tuple[Site, torch.Tensor]]) -> None:
         if tensors:
             ring_bytes = align_up(max(tensor.nbytes for _, tensor in tensors), self.residents.vbar.page_bytes)
-            self.allowance.check(self.name, self.placement.fixed_bytes + ring_bytes)
+            self.allowance.check_cap(self.name, self.placement.fixed_bytes + ring_bytes)
             self.states.store(tensors, self.scope)
+
+    def plan_states_in(self) -> bool:
+        """Returns whether they have changed. Nothing here holds on to those that have left."""
+        states, before = self.states.current(), self.residents.states
+        if states == before:
+            return False
+        self.backend.synchronize()  # New state may take the very place of the old.
+        self.streamers.drop_rings()
+        self.placement.invalidate()
+        self.placement.crossing, self.server.trace = (), StepTrace()
+        self.tracer.replace(before, states)
+        self.residents.set_states(states)
+        self.host.weights = [*self.residents.by_rank, *self.parameters.tables]
+        self.workspace.survey()
+        for weight in set(before).difference(states):
+            weight.origin.locked = None
+        return True
 
     def weights_of(self, module: torch.nn.Module) -> list[Weight]:
         """Its own and its state, without its children's."""
@@ -148,7 +163,7 @@ class Engine:
         """Take or give back memory as the allowance now says. Returns whether the placement changed."""
         self.parameters.require_unchanged_files()
         self.tracer.read_finished_steps()
-        self._plan_states_in()
+        self._take_up_states()
         changed = self.placement.apply(self.backend.memory(), self.tracer.order, self.tracer.profile, self.scope)
         self.streamers.scheduled.follow(self.placement.schedule() if self.tracer.order else [])
         return changed
@@ -187,7 +202,7 @@ class Engine:
         """A layer called by itself, outside the model's forward. It teaches the planner nothing."""
         with self.arbiter.lock:
             self.parameters.require_unchanged_files()
-            self._plan_states_in()
+            self._take_up_states()
             if not self.placement.is_current:
                 self.prepare()
             with self._serving(StepTrace(), None):
@@ -228,15 +243,15 @@ class Engine:
             stats.loaded_bytes += trace.loaded_bytes
             stats.peak_vram_bytes = max(stats.peak_vram_bytes, vbar.held_bytes + self.placement.scratch_bytes)
 
-    def _plan_states_in(self) -> None:
-        states, before = self.states.current(), self.residents.states
-        if states != before:
-            self.streamers.drop_rings()
-            self.placement.invalidate()
-            self.tracer.replace(before, states)
-            self.residents.set_states(states)
-            self.host.weights = [*self.residents.by_rank, *self.parameters.tables]
-            self.workspace.survey()
+    def _take_up_states(self) -> None:
+        self.store_states(self.states.assigned())
+        if self.plan_states_in():
+            self._spill_if_too_large()
+
+    def _spill_if_too_large(self) -> None:
+        if self.host.private_bytes and not self.host.room().holds_private:
+            self.free_ram()
+            self.parameters.spill(self.residents.states, self.scope)
 
     def _count_scratch(self) -> None:
         on_device = (*self.parameters.managed, *self.parameters.small)

@@ -42,9 +42,10 @@ class Stack:
         for expert, stored in zip(self.experts, self._cut(), strict=True):
             expert.move_to(stored)
 
-    def _cut(self) -> Iterator[torch.Tensor]:
+    def _cut(self) -> list[torch.Tensor]:
         stored = self.whole.stored
-        return (self.whole.as_parameter(each) for each in stored.detach())
+        with torch.inference_mode(stored.is_inference()):
+            return [each.detach().requires_grad_(stored.requires_grad) for each in stored.detach()]
 
 
 def find_experts(

@@ -125,8 +125,9 @@ class Offloaded:
     def free_ram(self) -> None:
         """Unlock and drop all host memory that the engine can get back from the weights' source."""
         with self._between_steps() as engine:
+            engine.plan_states_in()
             engine.free_ram()
-            for file_map in engine.parameters.files:
+            for file_map in engine.parameters.files.union(*(state.files for state in engine.residents.states)):
                 file_map.leave_ram()
 
     def release(self) -> None:
@@ -140,8 +141,9 @@ class Offloaded:
                 engine.host.release()
                 for forward in self._forwards:
                     forward.remove()
-                engine.parameters.give_back()
                 engine.states.give_back()
+                engine.plan_states_in()
+                engine.parameters.give_back()
                 plug_in(self._originals)
                 unregister(engine)
                 self._released = True

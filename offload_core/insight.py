@@ -43,10 +43,10 @@ class Insight:
         return [self._layer(weight) for weight in weights]
 
     def outlook(self) -> Outlook | None:
-        """None until a step of this workload, other than its first, has been timed."""
+        """None until a step of this workload, other than its first, has been timed. Experts are not forecast."""
         engine, forecasts = self._engine, self._latest
         profile = engine.tracer.profile_to_show()
-        if profile is None:
+        if profile is None or engine.residents.uses:
             return None
         if forecasts is None or forecasts.profile is not profile:
             residents, fixed_bytes = engine.residents, engine.placement.fixed_bytes

@@ -110,7 +110,7 @@ def _offload_one(module: torch.nn.Module, entry: torch.nn.Module, name: str, req
         with engine.arbiter.lock, engine.watched_by(scope):
             engine.set_priority(priority)
             engine.set_budget(budget)
-            engine.store_states(engine.states.stored_before())
+            engine.store_states(engine.states.assigned())
             return Offloaded(engine, module, entry, originals)
     except BaseException:
         plug_in(originals)

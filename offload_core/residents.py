@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Sequence
+from itertools import count, takewhile
 
 import torch
 
@@ -50,18 +51,23 @@ class Residents:
             self._lay_out_anew()
 
     def set_states(self, states: Sequence[Weight]) -> None:
-        """Ordinary weights stay where they are, unless the addresses run out."""
-        kept, experts = len(self._ordinary), self.by_rank[len(self.scheduled) :]
-        for weight in self.by_rank[kept:]:
+        """Places stay up to the first whose size changes, unless the addresses run out."""
+        before, places = self.by_rank, [self.allocations[weight] for weight in self.by_rank]
+        self.by_rank = [*before[: len(self._ordinary)], *_in_address_order(states), *before[len(self.scheduled) :]]
+        self.states, self.scheduled = states, [*self._ordinary, *states]
+        for weight, _ in set(zip(before, count())).difference(zip(self.by_rank, count())):
             del self.rank[weight], self.allocations[weight]
             self.signatures.pop(weight, None)
-        self.states, self.scheduled = states, [*self._ordinary, *states]
-        self.by_rank = [*self.by_rank[:kept], *_in_address_order(states), *experts]
-        self.rank.update((weight, rank) for rank, weight in enumerate(self.by_rank))
-        if sum(self._place_sizes()) > self.vbar.nbytes:
+        self.rank.update(zip(self.by_rank, count()))
+        sizes = self._place_sizes()
+        if sum(sizes) > self.vbar.nbytes:
             self._lay_out_anew()
-        else:
-            self._allocate_from(kept)
+            return
+        kept = [
+            place for place, _ in takewhile(lambda each: each[0].nbytes == each[1], zip(places, sizes, strict=False))
+        ]
+        self.allocations.update(zip(self.by_rank, kept, strict=False))
+        self._allocate_from(len(kept))
 
     def promote(self, residents: int, replanned: bool) -> None:
         """Give the places among the first `residents` to the most used experts. They load when next used.
@@ -80,7 +86,7 @@ class Residents:
             for held, rival in chosen:
                 self._trade(self.by_rank[first + held], self.by_rank[first + rival])
         if round_is_over:
-            self.uses = {weight: count * _USES_KEPT for weight, count in self.uses.items()}
+            self.uses = {weight: used * _USES_KEPT for weight, used in self.uses.items()}
             self._uses_after_round = uses * _USES_KEPT
 
     def demand(self) -> Demand:
@@ -125,8 +131,9 @@ class Residents:
         self.vbar.priority = priority
 
     def _lay_out(self) -> None:
-        nbytes = sum(self._place_sizes())
-        self.vbar = VBAR(nbytes, self._device, spare_bytes=nbytes)  # For state that is stored later.
+        nbytes, state_bytes = sum(self._place_sizes()), sum(state.layout.nbytes for state in self.states)
+        # State has the spare addresses, so that it never changes the page size, and with that the model's minimum.
+        self.vbar = VBAR(nbytes - state_bytes, self._device, spare_bytes=nbytes + state_bytes)
         self.vbar.annex = self._annex
         self._allocate_from(0)
         largest_expert = max((expert.wire.nbytes for expert in self.uses), default=0)

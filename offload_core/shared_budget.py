@@ -21,12 +21,12 @@ class SharedBudget:
     def __init__(self, arbiter: Arbiter) -> None:
         self.vram = AUTO
         self.parts: weakref.WeakSet[Part] = weakref.WeakSet()
-        self._arbiter = arbiter
+        self._total_bytes = arbiter.total_bytes
 
     @property
     def cap(self) -> int:
-        vram = self.vram.resolve(self._arbiter.total_bytes)
-        return self._arbiter.total_bytes if vram is None else vram
+        vram = self.vram.resolve(self._total_bytes)
+        return self._total_bytes if vram is None else vram
 
     def left_for(self, tenant: Tenant) -> int:
         """Parts of a higher priority keep theirs, and so does one from whose forward this one is called."""

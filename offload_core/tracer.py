@@ -67,9 +67,10 @@ class Tracer:
     def replace(self, old: Sequence[Weight], new: Sequence[Weight]) -> None:
         """A new weight takes the turns of the old one with its name, so the schedule stands."""
         by_name = {weight.name: weight for weight in new}
-        successors = {weight: by_name.get(weight.name) for weight in old}
+        successors = {weight: by_name.get(weight.name) for weight in set(old).difference(new)}
         self.order = list(filter(None, (successors.get(weight, weight) for weight in self.order)))
         self._unread.clear()
+        self._copying = StepTrace()
         self._forget_profiles()
 
     def begin_step(self, uses_link: bool, replanned: bool, staging: bool) -> StepTrace:

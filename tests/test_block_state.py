@@ -82,6 +82,7 @@ def test_state_streams_on_the_schedule_and_within_the_budget(device, monkeypatch
         assert [name.split(".")[1] for name in schedule] == sorted(name.split(".")[1] for name in schedule)
         assert sum(name.endswith("prefix") for name in schedule) == DEPTH
         monkeypatch.setattr(Weight, "read", None)
+        monkeypatch.setattr(handle._engine.placement, "_split", lambda *_: handle._engine.placement.split)
         monkeypatch.setattr(handle._engine.streamers.scheduled, "_fetch_out_of_turn", None)
         assert torch.equal(model(x), twin(x))
         report = handle.report()
@@ -194,11 +195,63 @@ def test_a_thread_that_the_step_waits_for_may_store(device):
         thread = threading.Thread(target=store_block_state, args=(model.blocks[2], "prefix", prompt), daemon=True)
         thread.start()
         thread.join(20)
+        assert not thread.is_alive()
 
     model.blocks[1].register_forward_hook(store_on_a_thread)
-    with offload(model, device, vram=size_of(model) // 2):
+    with offload(model, device, vram=size_of(model) // 2, keep_free="64 MB"):
         for _ in range(3):
             assert torch.equal(model(x), twin(x))
+
+
+def test_state_may_be_assigned_and_swapped_back_within_the_budget(device):
+    model, twin, x, prompt = prefixed(device)
+    budget, blocks = size_of(model) // 5, (*model.blocks, *twin.blocks)
+    with offload(model, device, vram=budget) as handle:
+        prefill(model, twin, prompt)
+        saved = [block.prefix for block in blocks]
+        for values in ([each * 2 for each in saved], saved):
+            for block, each in zip(blocks, values, strict=True):
+                block.prefix = each
+            assert settle(handle, model, twin, x).peak_vram_bytes <= budget
+        for each in (model, twin):
+            store_block_state(each.blocks[0], "prefix", each.blocks[1].prefix)
+        assert torch.equal(model(x), twin(x))
+    assert {type(block.prefix) for block in blocks} == {torch.Tensor}
+
+
+@pytest.mark.parametrize("share", [0.5, 9])
+def test_state_that_is_cleared_leaves_ram(device, driver, share):
+    model, twin, x, prompt = prefixed(device)
+    with offload(model, device, vram=int(share * size_of(model))) as handle:
+        prefill(model, twin, prompt)
+        settle(handle, model, twin, x)
+        stored = weakref.ref(handle._engine.residents.states[0].stored)
+        for block in model.blocks:
+            block.prefix = None
+        handle.free_ram()
+        assert (driver.bytes_locked(), stored()) == (0, None)
+
+
+def test_the_staging_ring_that_grows_with_the_state_stays_within_ram(device, mapped, monkeypatch):
+    monkeypatch.setenv("SPILLWAY_HOST_ROUTE", "staged")
+    model, twin, x = Prefixed(mapped[0]), Prefixed(mapped[1]), mapped[2]
+    prompt = prefixed(device)[3].repeat(1, 7, 1)
+    ram = DEPTH * prompt.nbytes + size_of(model) // 4
+    with offload(model, device, vram=size_of(model) // 2, ram=ram) as handle:
+        for block in (*model.blocks, *twin.blocks):
+            store_block_state(block, "prefix", prompt)
+        report = settle(handle, model, twin, x, steps=2)
+        assert report.private_ram_bytes + report.locked_ram_bytes <= ram
+
+
+def test_replacing_one_state_loads_only_that(device):
+    model, twin, x, prompt = prefixed(device)
+    with offload(model, device) as handle:
+        prefill(model, twin, prompt)
+        settle(handle, model, twin, x, steps=1)
+        for each in (model, twin):
+            store_block_state(each.blocks[3], "prefix", prompt + 1)
+        assert settle(handle, model, twin, x, steps=2).loaded_bytes == prompt.nbytes
 
 
 def test_state_keeps_no_model_alive(device):

@@ -143,6 +143,15 @@ def test_the_result_is_the_same_whatever_the_budget_and_timing(device, mixture, 
     assert torch.equal(model.to(device)(mixture[2], [0, 5]), mixture[1](mixture[2], [0, 5]))
 
 
+def test_a_stack_made_in_inference_mode_can_be_spilled(device):
+    with torch.inference_mode():
+        bank, x = expert_bank(Stacked(256)), torch.ones(2, 256, device=device)
+        expected = copy.deepcopy(bank).to(device)(x, 5)
+        with offload(bank, device, ram=size_of(bank) // 2) as handle:
+            assert handle.report().private_ram_bytes == 0
+            assert torch.equal(bank(x, 5), expected)
+
+
 def test_a_bank_keeps_no_model_alive(device, mixture):
     model = copy.deepcopy(mixture[0])
     offload(model, device, vram=room_for_experts(model, 1))

@@ -164,7 +164,7 @@ class HostMemory:
 
     def end_run(self) -> None:
         """Keep what the next run will stream, and no staging ring that it would not use."""
-        if not self.staged_bytes():
+        if all(self._locker.pieces(source) is not None for source in self._tiers):
             self._resize_staging(0)
         self._locker.forget_refusals()
         self._traffic = self._traffic._replace(order=self._traffic.streamed, in_order=False)

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from core_support import CancelledError, make_stack, size_of
+from core_support import CancelledError, cancelling_at, make_stack, size_of
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -16,7 +16,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from spillway.offload_core import BudgetTooSmallError, Scope, offload
+from spillway.offload_core import BudgetTooSmallError, offload
 from spillway.offload_core.arbiter import LIMIT_VARIABLE, Priority, arbiter_for
 
 ANY = st.integers(0, 11)
@@ -87,13 +87,8 @@ class SharedDevice(RuleBasedStateMachine):
     @has_models
     @rule(number=ANY, after_layers=st.integers(0, 8))
     def cancel(self, number, after_layers):
-        model, checks = self.pick(number, as_most_recent=True), iter(range(after_layers))
-
-        def check():
-            if next(checks, None) is None:
-                raise CancelledError
-
-        with pytest.raises(CancelledError), model.handle.run(Scope(check)):
+        model = self.pick(number, as_most_recent=True)
+        with pytest.raises(CancelledError), model.handle.run(cancelling_at(after_layers)):
             while True:
                 model.module(model.x)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .backends.base import Piece
+from .backends.base import Piece, copy_pieces
 from .file_map import locate
 from .layout import Layout, plain_parts, raw_bytes
 
@@ -28,3 +28,9 @@ class Source:
         self.private_bytes = sum(
             piece.data.numel() for piece, span in zip(self.pieces, self.spans, strict=True) if span is None
         )
+
+    def copy_to(self, memory: torch.Tensor) -> None:
+        """Fill its part of a wire, on any device, by a blocking copy."""
+        for file_map in self.files:
+            file_map.require_unchanged()
+        copy_pieces(memory, self.pieces)

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from .backends.address_space import aligned_bytes
-from .backends.base import copy_pieces
 from .encodings.packed import Packed
 from .encodings.tensor import EncodedWeight
 from .file_map import FileMap
@@ -112,9 +111,7 @@ class Weight:
         with torch.inference_mode(False):
             memory = aligned_bytes(self.wire.nbytes, self.device)
             for source in self.sources:
-                for file_map in source.files:
-                    file_map.require_unchanged()
-                copy_pieces(memory, source.pieces)
+                source.copy_to(memory)
             tensor = self.for_layer(self.arrived_in(memory))
             # A result patched in place would keep the operands' memory alive.
             return self.as_parameter(tensor.clone()) if self.needs_settling and self.sources[1:] else tensor

@@ -4,7 +4,6 @@ from comfy_api.latest import io
 
 from ..offload_core.arbiter import Priority
 from .host.control import with_settings
-from .host.model import times_spoilt
 from .host.settings import AfterUse
 from .inputs import ANY_MODEL, model_input
 
@@ -34,11 +33,6 @@ class PrioritizeModel(io.ComfyNode):
             ],
             outputs=[io.MatchType.Output(ANY_MODEL, display_name="model", tooltip="The same, with this priority.")],
         )
-
-    @classmethod
-    def fingerprint_inputs(cls, **_: object) -> int:
-        """A stock loader does not notice that its file has changed, so this node must."""
-        return times_spoilt(None)
 
     @classmethod
     def execute(cls, model: Any, priority: str = "normal", after_use: str = "keep") -> io.NodeOutput:

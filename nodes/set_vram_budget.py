@@ -5,7 +5,6 @@ from comfy_api.latest import io
 from ..offload_core.allowance import Budget
 from ..offload_core.sizes import FORMS
 from .host.control import with_settings
-from .host.model import times_spoilt
 from .inputs import ANY_MODEL, model_input
 
 
@@ -50,11 +49,6 @@ class SetVRAMBudget(io.ComfyNode):
         except ValueError as error:
             return str(error)
         return True
-
-    @classmethod
-    def fingerprint_inputs(cls, **_: object) -> int:
-        """A stock loader does not notice that its file has changed, so this node must."""
-        return times_spoilt(None)
 
     @classmethod
     def execute(cls, model: Any, vram: str = "auto", keep_free: str = "auto", ram: str = "auto") -> io.NodeOutput:

@@ -31,6 +31,7 @@ class Tenant(Protocol):
     priority: Priority
     last_used: int
     running: bool
+    granted_bytes: int
 
     @property
     def held_bytes(self) -> int: ...
@@ -46,7 +47,7 @@ class Arbiter:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.total_bytes = backend.memory().total
-        # Held for a whole step, so that another thread can take memory only between steps.
+        # Never held while a model's own code runs. What keeps a model's memory for its step is `running`.
         self.lock = threading.RLock()
         self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
 
@@ -81,9 +82,8 @@ class Arbiter:
 
     def share(self, tenant: Tenant, pool: int) -> int:
         """The most of the pool that a tenant can have without taking from one that outranks it or is running."""
-        return pool - sum(
-            other.held_bytes for other in self._others(tenant) if other.running or rank_of(other) > rank_of(tenant)
-        )
+        keeping = (other for other in self._others(tenant) if other.running or rank_of(other) > rank_of(tenant))
+        return pool - sum(max(other.held_bytes, other.granted_bytes * other.running) for other in keeping)
 
     def make_room(self, tenant: Tenant, nbytes: int, pool: int) -> None:
         """Displace others, lowest rank first, until `nbytes` for the tenant fit in the pool."""

@@ -2,8 +2,8 @@
 
 import torch
 
-from .parameters import Site
 from .registry import engine_of, require_module
+from .sites import Site
 from .states import NAMES_ATTRIBUTE, require_storable
 
 

@@ -1,12 +1,14 @@
 """Runs one module's steps: prepares its memory before each, serves its weights, and learns from it after."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import torch
 
+from . import interrupts
 from .allowance import Allowance, Budget
 from .arbiter import Priority, arbiter_for
 from .encodings.base import Packing
@@ -14,8 +16,8 @@ from .encodings.packing import packed_weights
 from .expert_banks import warn_of_whole_read
 from .layout import Layout
 from .loading_progress import LoadingProgress
-from .parameters import Parameters, Site
-from .placeholder import private_lease
+from .parameters import Parameters
+from .placeholder import private_lease, write_through
 from .placement import Placement
 from .ram.host_memory import HostMemory
 from .recipe import AS_STORED, Recipe
@@ -23,25 +25,37 @@ from .residents import Residents
 from .scope import UNWATCHED, Scope
 from .serving import Lease, WeightServer
 from .shared_budget import SharedBudget
+from .sites import Site
 from .sizes import Size, align_up
 from .states import States
 from .streamer import Streamer, Streamers
+from .subclassing import drop_exposed
 from .trace import StepTrace
 from .tracer import Tracer
 from .weight import Weight
 from .workspace import Workspace
 
+# A thread that has waited this long, twice, while another's step got no further may be what that step waits for.
+_STALLED_SECONDS = 1.0
+
 
 class Engine:
-    """Callers hold `arbiter.lock`, except for `pack`, `store_states`, `weights_of`, `step` and `lending`."""
+    """Callers hold `exclusively()`, except for `pack`, `store_states`, `weights_of`, the steps and a lender's calls.
+
+    `turn` keeps other threads from this model for a whole step. It is taken before the arbiter's lock.
+    """
 
     def __init__(
         self, root: torch.nn.Module, device: torch.device, name: str, ram: Size, shared: SharedBudget, scope: Scope
     ) -> None:
         self.name = name
-        self.scope = UNWATCHED
+        self.turn = threading.RLock()
         self.step_thread: int | None = None
+        self.is_released = False
+        self.changes = 0  # How often other code has changed the module or its weights.
         self.before_reading_table: Callable[[], None] | None = None
+        self.before_waking: Callable[[], None] = lambda: None
+        self.after_survey: Callable[[Engine, torch.nn.Module], None] = lambda *_: None
         self.arbiter = arbiter_for(device)
         self.backend = self.arbiter.backend
         self.parameters = Parameters(root, device, weakref.ref(self), ram, scope)
@@ -54,20 +68,38 @@ class Engine:
         self.placement = Placement(self.allowance, self.residents, self.workspace, self.streamers, self.host)
         self.server = WeightServer(self.backend, self.residents, self.streamers, self.host)
         self.tracer = Tracer(self.backend, self.residents.rank)
-        self.copies_in_use = self.workspace.copies_in_use
+        self._scopes: list[Scope] = []
+        self._root = weakref.ref(root)
         self._count_scratch()
+
+    @property
+    def scope(self) -> Scope:
+        """Those of all the runs and calls under way."""
+        return functools.reduce(lambda outer, inner: inner.within(outer), [*self._scopes], UNWATCHED)
+
+    @contextlib.contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """Waits until another thread's step has ended."""
+        with interrupts.held_back():
+            while not self.turn.acquire(timeout=_STALLED_SECONDS):
+                interrupts.deliver()
+            try:
+                with self.arbiter.lock:
+                    yield
+            finally:
+                self.turn.release()
 
     @contextlib.contextmanager
     def watched_by(self, scope: Scope) -> Iterator[None]:
-        """Without a scope of the caller's own, that of the run goes on watching."""
-        previous, self.scope = self.scope, self.scope if scope is UNWATCHED else scope
+        self._scopes.append(scope)
         try:
             yield
         finally:
-            self.scope = previous
+            self._scopes.remove(scope)
 
     def set_budget(self, budget: Budget) -> None:
         """A budget that is too small, or whose spill fails, is refused, and the old one stays."""
+        self.take_up_changes()
         self.plan_states_in()
         previous_ram, self.host.share.budget = self.host.share.budget, self.parameters.ram_beside_tables(budget.ram)
         previous, self.allowance.budget = self.allowance.budget, budget
@@ -89,12 +121,11 @@ class Engine:
 
     def set_recipes(self, recipes: Mapping[str, Recipe]) -> None:
         """Give weights, by name, new recipes. A weight whose recipe is unchanged stays loaded."""
+        self.take_up_changes()
         changed = [weight for weight in self.parameters.sites if recipes.get(weight.name, AS_STORED) != weight.recipe]
         if not changed:
             return
-        self.backend.synchronize()  # Stale residents are about to be overwritten from the copy stream.
-        self.streamers.drop_rings()
-        self.placement.invalidate()
+        self._stop_streaming()
         self.tracer.forget_times()
         self.allowance.forget_measurements()
         known_layouts: dict[Hashable, Layout] = {}
@@ -104,11 +135,49 @@ class Engine:
                 weight.follow(recipes.get(weight.name, AS_STORED), known_layouts)
         finally:
             for weight in changed:
-                self.workspace.mark_stale(weight)
-                self.parameters.renew_placeholder(weight)
-            self.residents.mark_stale([weight for weight in changed if weight in self.residents.rank])
-            self._count_scratch()
-            self.workspace.survey()
+                self.workspace.small.forget(weight)
+            self._renew(changed)
+
+    def take_up_changes(self, thorough: bool = True) -> None:
+        """Take up what other code has done to the module. `thorough` also looks for what nobody has told of."""
+        written, root = self.workspace.writes.take_up(thorough), self._root()
+        rearranged = any(written.values()) or (thorough and self.parameters.sites.have_been_rearranged())
+        if not (written or rearranged) or root is None:
+            return
+        self.changes += 1
+        self._stop_streaming()
+        if rearranged:
+            self._survey(root)
+        self._renew([*written])
+        self.parameters.find_files()
+        self._spill_if_too_large()
+
+    def rest(self) -> None:
+        """Until the next step, the parameters show the plain module's values, on the host."""
+        self.take_up_changes()
+        self.parameters.sites.set_resting(True)
+
+    def before_copying(self) -> None:
+        """A copy's weights are on the device, so its buffers must be."""
+        if not self.parameters.sites.at_rest:
+            self.workspace.load_buffers()
+
+    def before_access(self, weight: Weight) -> None:
+        if weight in self.workspace.small:
+            self.workspace.writes.collect([weight])
+
+    def write(self, weight: Weight, values: torch.Tensor | Weight, is_served: bool) -> None:
+        """It never waits for a step, which then serves the new values by copies."""
+        if self.is_released:
+            write_through(weight, values, is_served)
+            return
+        self.workspace.writes.make(weight, values, is_served)
+        if self.step_thread is None and self.turn.acquire(blocking=False):
+            try:
+                with self.arbiter.lock:
+                    self.take_up_changes(thorough=False)  # At once, so that many writes stay within `ram`.
+            finally:
+                self.turn.release()
 
     def hold_tables(self, whole: bool) -> None:
         """Keep tables on the device, for code that reads them whole again and again."""
@@ -120,7 +189,7 @@ class Engine:
     def pack(self, packing: Packing, scope: Scope) -> None:
         """Call before the first step. Casts that the recipes ask for may be made once, here."""
         packed = packed_weights(self.parameters.managed, packing, self.backend.device, self.name, scope)
-        with self.arbiter.lock:
+        with self.exclusively():
             self.parameters.pack(packed)
             self.residents.mark_stale(list(packed))
             self._count_scratch()
@@ -136,10 +205,7 @@ class Engine:
         states, before = self.states.current(), self.residents.states
         if states == before:
             return False
-        self.backend.synchronize()  # New state may take the very place of the old.
-        self.streamers.drop_rings()
-        self.placement.invalidate()
-        self.placement.crossing, self.server.trace = (), StepTrace()
+        self._stop_streaming()
         self.tracer.replace(before, states)
         self.residents.set_states(states)
         self.host.weights = [*self.residents.by_rank, *self.parameters.tables]
@@ -163,7 +229,9 @@ class Engine:
         """Take or give back memory as the allowance now says. Returns whether the placement changed."""
         self.parameters.require_unchanged_files()
         self.tracer.read_finished_steps()
+        self.take_up_changes()
         self._take_up_states()
+        self.parameters.sites.set_resting(False)
         changed = self.placement.apply(self.backend.memory(), self.tracer.order, self.tracer.profile, self.scope)
         self.streamers.scheduled.follow(self.placement.schedule() if self.tracer.order else [])
         return changed
@@ -176,37 +244,13 @@ class Engine:
         self.host.release()
         self.placement.invalidate()
 
-    @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
+    def step(self) -> contextlib.AbstractContextManager[None]:
         """One call of the whole model."""
-        with self.arbiter.lock:
-            if self.step_thread is not None:
-                yield
-                return
-            replanned = self.prepare()
-            before = self.backend.memory()
-            trace = self.tracer.begin_step(self.placement.uses_link, replanned, self.host.staged_bytes() > 0)
-            loading = not self.tracer.stats.steps and self._has_much_to_load()
-            with self._serving(trace, LoadingProgress(self.scope, self.residents.scheduled) if loading else None):
-                self.streamers.scheduled.prefetch()
-                yield
-            self.parameters.require_unchanged_files()
-            self.tracer.end_step(trace)
-            stats = self.tracer.stats
-            stats.staged_bytes_per_step, stats.disk_bytes_per_step = self.host.staged_bytes(), self.host.disk_bytes()
-            self.allowance.measure(before, self.backend.memory())
-            self.placement.notice_refusals()
+        return self._in_turn(self._whole_step)
 
-    @contextlib.contextmanager
-    def part_of_step(self) -> Iterator[None]:
+    def part_of_step(self) -> contextlib.AbstractContextManager[None]:
         """A layer called by itself, outside the model's forward. It teaches the planner nothing."""
-        with self.arbiter.lock:
-            self.parameters.require_unchanged_files()
-            self._take_up_states()
-            if not self.placement.is_current:
-                self.prepare()
-            with self._serving(StepTrace(), None):
-                yield
+        return self._in_turn(self._partial_step)
 
     @contextlib.contextmanager
     def lending(self, weights: Sequence[Weight], keep_others: bool = False) -> Iterator[list[Lease]]:
@@ -223,9 +267,65 @@ class Engine:
             yield [private_lease(weight) for weight in weights]
 
     @contextlib.contextmanager
+    def _in_turn(self, steps: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+        """Only a step's beginning and end hold the arbiter's lock: the model's code may wait for another model."""
+        if self.step_thread == threading.get_ident():
+            yield
+            return
+        with interrupts.held_back():
+            if not self._take_turn():
+                yield  # Beside that other step, on copies of the weights.
+                return
+            with contextlib.ExitStack() as ending:
+                ending.callback(self.turn.release)
+                if not self.is_released:
+                    ending.enter_context(self.arbiter.lock)
+                    ending.enter_context(steps())
+                    self.arbiter.lock.release()
+                    ending.callback(self.arbiter.lock.acquire)
+                yield
+
+    def _take_turn(self) -> bool:
+        seen = None
+        while not self.turn.acquire(timeout=_STALLED_SECONDS):
+            interrupts.deliver()
+            progress = self.tracer.stats.steps, id(self.server.trace), len(self.server.trace.order)
+            if self.step_thread is not None and progress == seen:
+                return False
+            seen = progress
+        return True
+
+    @contextlib.contextmanager
+    def _whole_step(self) -> Iterator[None]:
+        replanned = self.prepare()
+        before = self.backend.memory()
+        trace = self.tracer.begin_step(self.placement.uses_link, replanned, self.host.staged_bytes() > 0)
+        loading = not self.tracer.stats.steps and self._has_much_to_load()
+        with self._serving(trace, LoadingProgress(self.scope, self.residents.scheduled) if loading else None):
+            self.streamers.scheduled.prefetch()
+            yield
+        self.parameters.require_unchanged_files()
+        self.tracer.end_step(trace)
+        stats = self.tracer.stats
+        stats.staged_bytes_per_step, stats.disk_bytes_per_step = self.host.staged_bytes(), self.host.disk_bytes()
+        self.allowance.measure(before, self.backend.memory())
+        self.placement.notice_refusals()
+
+    @contextlib.contextmanager
+    def _partial_step(self) -> Iterator[None]:
+        self.parameters.require_unchanged_files()
+        self.take_up_changes()
+        self._take_up_states()
+        if self.parameters.sites.at_rest or not self.placement.is_current:
+            self.prepare()
+        with self._serving(StepTrace(), None):
+            yield
+        self.parameters.require_unchanged_files()
+
+    @contextlib.contextmanager
     def _serving(self, trace: StepTrace, progress: LoadingProgress | None) -> Iterator[None]:
         vbar, stats, check = self.residents.vbar, self.tracer.stats, self.scope.check
-        self.copies_in_use.clear()
+        drop_exposed(self.backend.device)
         self.server.trace = trace
         self.streamers.scheduled.timed = self.streamers.experts.timed = trace.times_layers
         self.server.on_use = progress or (None if check is None else lambda _: check())
@@ -242,6 +342,32 @@ class Engine:
             self.server.release_lingering()
             stats.loaded_bytes += trace.loaded_bytes
             stats.peak_vram_bytes = max(stats.peak_vram_bytes, vbar.held_bytes + self.placement.scratch_bytes)
+
+    def _stop_streaming(self) -> None:
+        """Call before weights change. The copy stream may then overwrite what enqueued layers would read."""
+        self.backend.synchronize()
+        self.streamers.drop_rings()
+        self.placement.invalidate()
+        self.placement.crossing, self.server.trace = (), StepTrace()
+
+    def _survey(self, root: torch.nn.Module) -> None:
+        parameters, before = self.parameters, self.parameters.managed
+        parameters.survey(root, self.allowance.budget.ram, self.scope)
+        self.states.survey(root)
+        for weight in parameters.sites:
+            parameters.renew_placeholder(weight)
+        self.tracer.replace(before, parameters.managed)
+        self.residents.set_weights(parameters.managed, parameters.experts)
+        self.host.weights = [*self.residents.by_rank, *parameters.tables]
+        self.after_survey(self, root)
+
+    def _renew(self, changed: Sequence[Weight]) -> None:
+        for weight in changed:
+            if weight in self.parameters.sites:
+                self.parameters.renew_placeholder(weight)
+        self.residents.mark_stale([weight for weight in changed if weight in self.residents.rank])
+        self._count_scratch()
+        self.workspace.survey()
 
     def _take_up_states(self) -> None:
         self.store_states(self.states.assigned())

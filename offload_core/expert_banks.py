@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,14 +42,26 @@ class Stack:
         for expert, stored in zip(self.experts, self._cut(), strict=True):
             expert.move_to(stored)
 
+    def write(self, weight: Weight, values: torch.Tensor | Weight) -> list[Weight]:
+        """To the whole or to one expert. Returns the weights that have changed."""
+        if weight is not self.whole:
+            with torch.inference_mode(False), torch.no_grad():
+                whole = self.whole.unpatched.stored.detach().clone()
+                whole[self.experts.index(weight)] = values.stored if isinstance(values, Weight) else values
+            values = whole
+        self.whole.write(values, is_served=False)
+        for expert, stored in zip(self.experts, self._cut(), strict=False):
+            expert.write(Weight(expert.name, stored, expert.device), is_served=False)
+        return [self.whole, *self.experts]
+
     def _cut(self) -> list[torch.Tensor]:
-        stored = self.whole.stored
+        stored = self.whole.unpatched.stored
         with torch.inference_mode(stored.is_inference()):
             return [each.detach().requires_grad_(stored.requires_grad) for each in stored.detach()]
 
 
 def find_experts(
-    root: torch.nn.Module, weight_of: Callable[[torch.Tensor], Weight | None]
+    root: torch.nn.Module, weight_of: Callable[[torch.Tensor], Weight | None], known: Mapping[Weight, Stack]
 ) -> tuple[list[Weight], dict[Weight, Stack]]:
     """The experts' matrices, each bank's first expert first, and the stacks that some are cut from."""
     stacks: dict[Weight, Stack] = {}
@@ -60,7 +72,8 @@ def find_experts(
             continue
         for whole in filter(None, map(weight_of, _stacks_of(bank))):
             if whole not in stacks:
-                stacks[whole] = Stack(whole)
+                is_known = whole in known and len(known[whole].experts) == len(whole.stored)
+                stacks[whole] = known[whole] if is_known else Stack(whole)
                 banks.append([[expert] for expert in stacks[whole].experts])
     rounds = itertools.zip_longest(*banks, fillvalue=())
     found = (weight for turn in rounds for expert in turn for weight in expert if weight not in stacks)
@@ -74,7 +87,7 @@ def _matrices(expert: torch.nn.Module) -> Iterator[torch.Tensor]:
 def _stacks_of(bank: torch.nn.Module) -> list[torch.Tensor]:
     stacks = {name: each for name, each in bank.named_parameters(recurse=False) if each.dim() == 3 and each.numel()}
     for name, stack in stacks.items():
-        if not (is_plain(stack) and is_dense(stack[0])):
+        if not ((is_plain(stack) or isinstance(stack, Placeholder)) and is_dense(stack[0])):
             raise ValueError(f"expert_bank() needs {name} to be a plain tensor with each expert in one piece.")
     return list(stacks.values())
 

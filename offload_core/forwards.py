@@ -1,119 +1,137 @@
 """The `forward`s that an offloaded module runs under: one around the model, and one around each layer."""
 
 import copy
-import inspect
 import threading
 import weakref
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from .engine import Engine
+from .layout import is_plain
 from .marks import running_modules
+from .overrides import Override, PlainState
 from .parameters import is_layer
+from .serving import Lease
 from .tables import TakeRows, gathered, row_taker
+from .watched import Watched
 from .weight import Weight
 
+# The packages whose layers are known only to read their weight. A host adds its own.
+READING_PACKAGES = {"torch"}
 
-class _Forward:
-    """Set on an instance. Hooks would be slower, and would miss a cancel, which is no `Exception`.
 
-    It holds its module weakly, so that dropping the model frees its memory at once and not at the next collection.
-    """
+class _Forward(Override):
+    """Hooks would be slower, and would miss a cancel, which is no `Exception`."""
 
     def __init__(self, engine: Engine, module: torch.nn.Module) -> None:
+        super().__init__(module, "forward")
         self._engine: Engine | None = engine
-        self._module = weakref.ref(module)
-        self._replaced = module.__dict__.get("forward")
-        module.__dict__["forward"] = self
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """Libraries choose a model's arguments by looking at its forward."""
-        module = self._module()
-        return inspect.signature(self._replaced or type(module).forward.__get__(module))  # type: ignore[union-attr]
-
-    def __deepcopy__(self, memo: Any) -> None:
-        raise TypeError("An offloaded module cannot be copied. Release it first, or load the model again.")
 
     def remove(self) -> None:
-        """If someone has wrapped this forward since, it stays in their chain and does nothing."""
-        self._engine, module = None, self._module()
-        if module is not None and module.__dict__.get("forward") is self:
-            del module.__dict__["forward"]
-            if self._replaced is not None:
-                module.__dict__["forward"] = self._replaced
+        self._engine = None
+        super().remove()
 
-    def _call_original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._replaced is not None:
-            return self._replaced(*args, **kwargs)
-        module = self._module()
-        if module is None:
-            raise ReferenceError("This forward has outlived its module. Keep the module while you call it.")
-        return type(module).forward(module, *args, **kwargs)
+    def _woken(self) -> Engine | None:
+        if self._engine is not None and self._engine.parameters.sites.at_rest:
+            self._engine.before_waking()
+        return self._engine
 
 
 class ModelForward(_Forward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._engine is None:
-            return self._call_original(args, kwargs)
-        with self._engine.step():
-            return self._call_original(args, kwargs)
+        if (engine := self._woken()) is None:
+            return self.call_original(args, kwargs)
+        with engine.step():
+            return self.call_original(args, kwargs)
 
 
 class LayerForward(_Forward):
-    def __init__(self, engine: Engine, module: torch.nn.Module, weight: Weight) -> None:
+    def __init__(self, engine: Engine, module: torch.nn.Module) -> None:
         super().__init__(engine, module)
         self._table: dict[str, Any] = module._parameters
-        self._weight = weight
-        self._label = f"spillway compute {weight.name}"
+        package = getattr(type(module).forward, "__module__", "").partition(".")[0]
+        renormalizes = getattr(module, "max_norm", None) is not None
+        self._only_reads = self.replaced is None and package in READING_PACKAGES and not renormalizes
+        self._in_use = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         engine = self._engine
         if engine is None:
-            return self._call_original(args, kwargs)
+            return self.call_original(args, kwargs)
         if engine.step_thread != threading.get_ident():
-            if engine.step_thread is not None:
-                return self._call_beside_step(args, kwargs)
-            with engine.part_of_step():
-                return self(*args, **kwargs)
-        placeholder = self._table["weight"]
-        if placeholder is not engine.parameters.placeholders[self._weight]:
-            return self._call_original(args, kwargs)  # Someone has put in a weight of their own.
-        lease = engine.server.acquire(self._weight)
-        engine.backend.push_range(self._label)
+            return self._call_outside_step(args, kwargs)
+        placeholder = self._table.get("weight")
+        weight = engine.parameters.sites.by_placeholder.get(id(placeholder))
+        if weight is None or weight not in engine.residents.rank:
+            return self.call_original(args, kwargs)  # Someone has put in a weight of their own.
+        lease = engine.server.acquire(weight)
+        engine.backend.push_range(weight.compute_label)
+        plugged = placeholder
         try:
-            kept = torch.is_grad_enabled() and _autograd_keeps(lease.tensor, args)
-            self._table["weight"] = lease.tensor.clone() if kept else lease.tensor
-            return lease.outlast(self._call_original(args, kwargs))
+            if not self._only_reads:
+                return self._call_watching(engine, weight, lease, args, kwargs)
+            kept = torch.is_grad_enabled() and _autograd_keeps(lease.tensor, args, kwargs)
+            self._table["weight"] = plugged = lease.tensor.clone() if kept else lease.tensor
+            return lease.outlast(self.call_original(args, kwargs))
         finally:
-            self._table["weight"] = placeholder
+            if self._table.get("weight") is plugged:
+                self._table["weight"] = placeholder
             engine.backend.pop_range()
             engine.server.release(lease)
 
-    def _call_beside_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Another thread is in a step and may be waiting for this call, so share nothing with it."""
-        twin: Any = copy.copy(self._module())
-        twin._parameters = {**self._table, "weight": self._weight.read()}
+    def _call_watching(
+        self, engine: Engine, weight: Weight, lease: Lease, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """This forward may change its weight, replace it, or multiply it by something that needs a gradient."""
+        plugged = lease.tensor.clone() if torch.is_grad_enabled() else lease.tensor
+        if is_watched := is_plain(plugged):
+            plugged = Watched.on(plugged)
+        with self._in_use:
+            placeholder, self._table["weight"] = self._table["weight"], plugged
+            try:
+                return lease.outlast(self.call_original(args, kwargs))
+            finally:
+                if self._table.get("weight") is plugged:
+                    self._table["weight"] = placeholder
+                if is_watched and plugged._version:
+                    engine.write(weight, plugged, is_served=True)
+
+    def _call_outside_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (engine := self._woken()) is None:
+            return self.call_original(args, kwargs)
+        if engine.step_thread is None:
+            with engine.part_of_step():
+                return self(*args, **kwargs)
+        # Another thread is in a step and may be waiting for this call, so share nothing with it.
+        weight = engine.parameters.sites.weight_at.get((id(self._table), "weight"))
+        if not self._only_reads or weight is None:
+            with self._in_use:
+                return self.call_original(args, kwargs)
+        twin: Any = copy.copy(self.module)
+        twin._parameters = {**self._table, "weight": weight.read()}
         return type(twin).forward(twin, *args, **kwargs)
 
 
 class TableForward(_Forward):
     """Runs the layer's own forward on just the rows that are asked for."""
 
-    def __init__(self, engine: Engine, module: torch.nn.Module, weight: Weight, take_rows: TakeRows) -> None:
+    def __init__(self, engine: Engine, module: torch.nn.Module, take_rows: TakeRows) -> None:
         super().__init__(engine, module)
-        self._weight = weight
         self._take_rows = take_rows
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        engine, weight = self._engine, self._weight
-        twin: Any = copy.copy(self._module())
+        engine = self._woken()
+        if engine is not None and engine.parameters.sites.at_rest:
+            with engine.part_of_step():
+                return self(*args, **kwargs)
+        twin: Any = copy.copy(self.module)
         # A table that is needed whole is plugged in, in place of its placeholder.
-        if engine is None or twin._parameters["weight"] is not engine.parameters.placeholders[weight]:
-            return self._call_original(args, kwargs)
-        if not (args and engine.parameters.is_looked_up(weight)):
-            return self._call_original(args, kwargs)
+        weight = engine and engine.parameters.sites.by_placeholder.get(id(twin._parameters.get("weight")))
+        is_looked_up = engine and weight and engine.parameters.is_looked_up(weight) and weight.detour is None
+        if not (weight and is_looked_up and args) or self.replaced is not None:
+            return self.call_original(args, kwargs)
         rows, positions = gathered(weight, self._take_rows, args[0])
         twin._parameters = {**twin._parameters, "weight": rows}
         twin.padding_idx = None  # It matters only to gradients, and may lie past the last of these rows.
@@ -123,29 +141,54 @@ class TableForward(_Forward):
 class RefusedForward(_Forward):
     def __init__(self, engine: Engine, module: torch.nn.Module, name: str) -> None:
         super().__init__(engine, module)
-        self._name = name
+        self._label = name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._engine is None:
-            return self._call_original(args, kwargs)
-        raise RuntimeError(f"{self._name} was called, but it or a module around it is marked with never_runs().")
+            return self.call_original(args, kwargs)
+        raise RuntimeError(f"{self._label} was called, but it or a module around it is marked with never_runs().")
 
 
-def _autograd_keeps(weight: torch.Tensor, args: tuple[Any, ...]) -> bool:
+def _autograd_keeps(weight: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """A backward pass would read the weight long after the engine has reused its memory."""
-    return any(isinstance(each, torch.Tensor) and each.requires_grad for each in (weight, *args))
+    inputs = (
+        args if not kwargs and all(isinstance(each, torch.Tensor) for each in args) else tree_leaves((args, kwargs))
+    )
+    return any(isinstance(each, torch.Tensor) and each.requires_grad for each in (weight, *inputs))
 
 
-def install_forwards(engine: Engine, root: torch.nn.Module, entry: torch.nn.Module) -> list[_Forward]:
-    """Returns them outermost first, the order in which to remove them."""
-    forwards: list[_Forward] = []
-    for module in filter(is_layer, root.modules()):
-        weight = engine.parameters.weight_at[id(module._parameters), "weight"]
-        if weight in engine.residents.rank:
-            forwards.append(LayerForward(engine, module, weight))
-        elif weight in engine.parameters.tables and (take_rows := row_taker(module)):
-            forwards.append(TableForward(engine, module, weight, take_rows))
-    running = set(running_modules(root))
-    unused = [(name, module) for name, module in root.named_modules(prefix=engine.name) if module not in running]
-    refused = [RefusedForward(engine, module, name) for name, module in unused]
-    return [ModelForward(engine, entry), *refused, *forwards]
+class Forwards:
+    """All of one engine's. The modules keep them, and they keep the engine."""
+
+    def __init__(self, entry: torch.nn.Module) -> None:
+        self._entry = weakref.ref(entry)
+        self._covered: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self._installed: list[weakref.ref[Override]] = []
+
+    def install(self, engine: Engine, root: torch.nn.Module) -> None:
+        """On the modules that have none yet."""
+        running, is_first = set(running_modules(root)), not self._installed
+        for name, module in root.named_modules(prefix=engine.name):
+            if module not in self._covered and (forward := _forward_for(engine, module, name, module in running)):
+                self._covered.add(module)
+                self._installed += [weakref.ref(forward), weakref.ref(PlainState(module))]
+        if is_first and (entry := self._entry()) is not None:
+            self._installed += [
+                weakref.ref(ModelForward(engine, entry)),
+                weakref.ref(PlainState(entry, engine.before_copying)),
+            ]
+
+    def remove(self) -> None:
+        for override in filter(None, (each() for each in reversed(self._installed))):
+            override.remove()
+
+
+def _forward_for(engine: Engine, module: torch.nn.Module, name: str, runs: bool) -> _Forward | None:
+    if not runs:
+        return RefusedForward(engine, module, name)
+    weight = engine.parameters.sites.weight_at.get((id(module._parameters), "weight")) if is_layer(module) else None
+    if weight in engine.residents.rank:
+        return LayerForward(engine, module)
+    if weight in engine.parameters.tables and (take_rows := row_taker(module)):
+        return TableForward(engine, module, take_rows)
+    return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -12,12 +13,12 @@ from .advice import link_advice
 from .allowance import Budget
 from .arbiter import Priority
 from .engine import Engine
-from .forwards import install_forwards
+from .forwards import Forwards
 from .insight import Insight
-from .parameters import Site, plug_in
 from .registry import register, unregister
 from .report import Report
 from .scope import UNWATCHED, Scope
+from .sites import Site
 from .sizes import SizeLike
 
 logger = logging.getLogger(__name__)
@@ -37,13 +38,14 @@ class Offloaded:
     ) -> None:
         self._engine = engine
         self._insight = Insight(engine)
-        self._originals = originals
-        self._released = False
+        # Each with the quantized weight that took its place.
+        self._originals = [(site, site.table[site.name], original) for site, original in originals]
+        self._runs = 0
         for weight in engine.parameters.sites:
             engine.parameters.renew_placeholder(weight)
-        self._forwards = install_forwards(engine, module, entry)
-        engine.workspace.clear_out_unused()
-        register(module, engine)
+        self._forwards = Forwards(entry)
+        engine.after_survey = functools.partial(_cover, self._forwards)
+        engine.after_survey(engine, module)
 
     def __enter__(self) -> "Offloaded":
         return self
@@ -101,18 +103,21 @@ class Offloaded:
         """Group steps into a run, which `scope` watches and which logs one line at its end.
 
         `activation_bytes` is left free until a step has been measured. The measurement is kept for as long as
-        `workload`, such as the input's shape, stays the same.
+        `workload`, such as the input's shape, stays the same. A run inside another only adds its scope.
         """
         with self._between_steps() as engine:
-            engine.begin_run(workload, activation_bytes)
-            engine.scope = scope
+            if is_outermost := not self._runs:
+                engine.begin_run(workload, activation_bytes)
         try:
-            yield
+            self._runs += 1
+            with engine.watched_by(scope):
+                yield
         finally:
-            with engine.arbiter.lock:
-                engine.scope = UNWATCHED
-                engine.end_run()
-        if engine.tracer.stats.steps:
+            self._runs -= 1
+            if not self._runs:
+                with engine.exclusively():
+                    engine.end_run()
+        if is_outermost and engine.tracer.stats.steps:
             report = self.report()
             waited = report.waiting_seconds_per_step > _WAITING_WORTH_ADVICE * (report.step_seconds or math.inf)
             logger.info("Spillway: %s%s", report, link_advice(self._insight.outlook()) if waited else "")
@@ -132,27 +137,35 @@ class Offloaded:
 
     def release(self) -> None:
         """Leave a plain module, with its own parameters, on the CPU."""
-        if self._released:
+        if self._engine.is_released:
             return
         with self._between_steps() as engine:
             try:
+                engine.workspace.writes.take_up(thorough=True)
                 engine.free_vram()
             finally:  # A shared resource's `release` may raise.
                 engine.host.release()
-                for forward in self._forwards:
-                    forward.remove()
+                self._forwards.remove()
                 engine.states.give_back()
                 engine.plan_states_in()
                 engine.parameters.give_back()
-                plug_in(self._originals)
+                for (table, name), quantized, original in self._originals:
+                    if table.get(name) is quantized:
+                        table[name] = original
                 unregister(engine)
-                self._released = True
+                engine.is_released = True
 
     @contextlib.contextmanager
     def _between_steps(self) -> Iterator[Engine]:
-        with self._engine.arbiter.lock:
-            if self._released:
+        with self._engine.exclusively():
+            if self._engine.is_released:
                 raise RuntimeError(f"{self._engine.name} has been released.")
             if self._engine.step_thread is not None:
                 raise RuntimeError(f"{self._engine.name} cannot be changed from inside its own forward.")
             yield self._engine
+
+
+def _cover(forwards: Forwards, engine: Engine, module: torch.nn.Module) -> None:
+    forwards.install(engine, module)
+    engine.workspace.clear_out_unused()
+    register(module, engine)

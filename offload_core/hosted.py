@@ -2,21 +2,25 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from .allowance import DEFAULT_KEEP_FREE, Budget
+from .allowance import Budget
 from .arbiter import Priority
 from .encodings.base import Packing
 from .handle import Offloaded
-from .parameters import plug_in
 from .ram.share import HostRam
 from .recipe import Recipe
 from .scope import Scope
 
 Result = TypeVar("Result")
+
+
+class Stored(NamedTuple):
+    tensor: torch.Tensor
+    plain_dtype: torch.dtype  # What the plain module holds it in.
 
 
 class _TableIsReadWhole(BaseException):
@@ -49,6 +53,10 @@ class Hosted:
         return workspace.small_bytes * workspace.is_loaded if self._engine.residents.vbar.is_paged else self.held_bytes
 
     @property
+    def least_bytes(self) -> int:
+        return self._engine.placement.least_bytes
+
+    @property
     def budget_is_auto(self) -> bool:
         return self._engine.allowance.is_auto
 
@@ -64,7 +72,7 @@ class Hosted:
 
     @property
     def is_released(self) -> bool:
-        return self._handle._released
+        return self._engine.is_released
 
     def require_unchanged_files(self) -> None:
         self._engine.parameters.require_unchanged_files()
@@ -79,7 +87,7 @@ class Hosted:
         The tables stay until the next `load`.
         """
         engine = self._engine
-        with self.arbiter.lock:
+        with engine.turn:
             if engine.step_thread is not None:
                 return call()
             if not engine.parameters.holds_tables:
@@ -89,16 +97,33 @@ class Hosted:
                         return call()
                 finally:
                     engine.before_reading_table = None
-                engine.hold_tables(True)
+                with engine.exclusively():
+                    engine.hold_tables(True)
             engine.allowance.check(engine.name, engine.placement.least_bytes)
             with engine.part_of_step():
                 return call()
 
-    def serves(self, module: torch.nn.Module, name: str) -> bool:
-        return (id(module._parameters), name) in self._engine.parameters.weight_at
+    def exclusively(self) -> contextlib.AbstractContextManager[None]:
+        return self._engine.exclusively()
 
-    def stored(self) -> dict[str, torch.Tensor]:
-        return {weight.name: weight.stored for weight in self._engine.parameters.sites}
+    def stored(self) -> dict[str, Stored]:
+        return {weight.name: Stored(weight.stored, weight.plain_dtype) for weight in self._engine.parameters.sites}
+
+    def take_up_changes(self) -> int:
+        """Returns a number that differs once other code has changed the module or its weights."""
+        with self._handle._between_steps() as engine:
+            engine.take_up_changes()
+            return engine.changes
+
+    def rest(self) -> None:
+        """Until the next step, the parameters show the plain module's values, on the host. Residents stay."""
+        if not self.is_in_step:
+            with self._handle._between_steps() as engine:
+                engine.rest()
+
+    def call_before_waking(self, callback: Callable[[], None]) -> None:
+        """For a call of the module, or of a layer, while it rests. The callback may release it."""
+        self._engine.before_waking = callback
 
     def wanted_bytes(self, budget: Budget) -> int:
         """How much more the model would take under this budget than it holds and low-priority models can give."""
@@ -108,6 +133,11 @@ class Hosted:
 
     def leave_room_for(self, host_ram: Callable[[], HostRam]) -> None:
         self._engine.host.share.host_ram = host_ram
+
+    def restrict_copies(self, locking: bool, overlap: bool) -> None:
+        """Without `locking` no RAM is locked, and without `overlap` no copy runs beside the compute."""
+        if not (locking and overlap):
+            self._engine.host.restrict(locking, overlap)
 
     def time_runs_while(self, is_watched: Callable[[], bool]) -> None:
         self._engine.tracer.is_watched = is_watched
@@ -120,17 +150,18 @@ class Hosted:
         self._engine.pack(packing, scope)
 
     def load(
-        self, budget: Budget, priority: Priority, auto_keep_free: int | None, ask_host: Callable[[int], None] | None
+        self, budget: Budget, priority: Priority, auto_keep_free: int, ask_host: Callable[[int], None] | None
     ) -> None:
         """Take these settings, load the small tensors and start reading the rest.
 
         `ask_host` is told how many bytes are lacking, before any model of normal priority has to give them.
         """
         with self._handle._between_steps() as engine:
+            engine.take_up_changes()
             engine.workspace.survey()
             if engine.parameters.holds_tables:
                 engine.hold_tables(False)
-            engine.allowance.auto_keep_free = DEFAULT_KEEP_FREE if auto_keep_free is None else auto_keep_free
+            engine.allowance.auto_keep_free = auto_keep_free
             engine.set_priority(priority)
             engine.set_budget(budget)
             if ask_host is not None:
@@ -142,17 +173,3 @@ class Hosted:
         """Hold less after running out of memory. False means that nothing is left to give."""
         with self._handle._between_steps() as engine:
             return engine.placement.give_way()
-
-    @contextlib.contextmanager
-    def showing_stored(self) -> Iterator[None]:
-        """Put the stored tensors, uncast and unpatched, where the parameters are. They must only be read."""
-        with self.arbiter.lock:
-            self._engine.parameters.require_unchanged_files()
-            sites = self._engine.parameters.sites
-            shown = [(site, site.table[site.name]) for each in sites.values() for site in each]
-            for weight in sites:
-                self._engine.parameters.plug(weight, weight.stored)
-            try:
-                yield
-            finally:
-                plug_in(shown)

@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .backends.address_space import ALIGNMENT
 from .sizes import align_up
+from .watched import Watched
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, Watched)
 
 
 def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -33,6 +34,21 @@ def raw_bytes(part: torch.Tensor) -> torch.Tensor:
     """A plain tensor's bytes in the order that `Layout` expects. Dense tensors are not copied."""
     dense = part.detach() if is_dense(part) else part.detach().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def have_equal_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Of two tensors on one device. Unlike `torch.equal`, it tells -0 from 0 and works for every type."""
+    pairs = zip(plain_parts(one), plain_parts(other), strict=True)
+    is_alike = Layout([one]).parts == Layout([other]).parts
+    return is_alike and all(_are_equal(raw_bytes(left), raw_bytes(right)) for left, right in pairs)
+
+
+def _are_equal(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Eight bytes at a time, where they allow it."""
+    in_words = not any(
+        each % 8 for data in (left, right) for each in (len(data), data.storage_offset(), data.data_ptr())
+    )
+    return torch.equal(left.view(torch.int64), right.view(torch.int64)) if in_words else torch.equal(left, right)
 
 
 class Part(NamedTuple):

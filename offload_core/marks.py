@@ -1,6 +1,7 @@
 """What a model's author says of its modules before offloading, and what that means for each parameter."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from enum import Enum
 
 import torch
@@ -64,23 +65,30 @@ def running_modules(root: torch.nn.Module) -> list[torch.nn.Module]:
     return list(found)
 
 
-def parameter_marks(root: torch.nn.Module) -> dict[int, Mark]:
-    """By the parameter's identity, so that a tied one follows its mark. A tie that cannot is refused."""
+def parameter_marks(
+    root: torch.nn.Module, stored: Callable[[torch.Tensor], torch.Tensor] = lambda parameter: parameter
+) -> dict[int, Mark]:
+    """By the parameter's identity, so that a tied one follows its mark. A tie that cannot is refused.
+
+    `stored` gives the tensor that a placeholder stands for.
+    """
     running = set(running_modules(root))
     users: dict[int, dict[str, tuple[torch.nn.Module, Mark | None]]] = defaultdict(dict)
     for prefix, module in root.named_modules():
         for name, parameter in module._parameters.items() if module in running else ():
             mark = module.__dict__.get(_ATTRIBUTE) if name == "weight" else None
             users[id(parameter)][f"{prefix}.{name}".lstrip(".")] = module, mark
-    marks = {id(each): _agreed(users[id(each)]) if id(each) in users else Mark.NEVER_RUNS for each in root.parameters()}
+    marks = {
+        id(each): _agreed(users[id(each)], stored(each)) if id(each) in users else Mark.NEVER_RUNS
+        for each in root.parameters()
+    }
     return {identity: mark for identity, mark in marks.items() if mark is not None}
 
 
-def _agreed(users: dict[str, tuple[torch.nn.Module, Mark | None]]) -> Mark | None:
+def _agreed(users: dict[str, tuple[torch.nn.Module, Mark | None]], weight: torch.Tensor) -> Mark | None:
     name_by_mark = {mark: name for name, (_, mark) in users.items() if mark is not None}
     for mark, name in name_by_mark.items():
-        layer = users[name][0]
-        if not (is_plain(weight := layer.weight) or row_taker(layer)):
+        if not (is_plain(weight) or row_taker(users[name][0])):
             raise ValueError(f"{name} is a {type(weight).__name__}, and {mark.value}() needs a plain tensor.")
     if len(name_by_mark) > 1:
         both = " and ".join(f"{name} ({mark.value})" for mark, name in name_by_mark.items())

@@ -15,13 +15,13 @@ from .encodings.layers import encoded_layers
 from .encodings.table import encoding_named
 from .engine import Engine
 from .handle import Offloaded
-from .parameters import Site, plug_in
 from .parts import OffloadedParts, RamDivision
 from .resources import owns_resources
 from .scope import UNWATCHED, Scope
 from .shared_budget import SharedBudget
+from .sites import Site, plug_in
 from .sizes import AUTO, SizeLike
-from .spill import spill_in_place
+from .spill import require_values, spill_in_place
 
 
 class _Request(NamedTuple):
@@ -98,6 +98,8 @@ def offload(
 
 def _offload_one(module: torch.nn.Module, entry: torch.nn.Module, name: str, request: _Request) -> Offloaded:
     device, budget, shared, priority, quantizing, packing, scope = request
+    for key, parameter in module.named_parameters():
+        require_values(key, parameter)
     encoded = encoded_layers(module, quantizing, device, name, scope) if quantizing else {}
     # Only `release` needs the originals again, and until then they must take neither VRAM nor RAM.
     sites = [Site(layer._parameters, "weight") for layer in encoded]
@@ -107,7 +109,7 @@ def _offload_one(module: torch.nn.Module, entry: torch.nn.Module, name: str, req
         engine = Engine(module, device, name, budget.ram, shared, scope)
         if packing is not None:
             engine.pack(packing, scope)
-        with engine.arbiter.lock, engine.watched_by(scope):
+        with engine.exclusively(), engine.watched_by(scope):
             engine.set_priority(priority)
             engine.set_budget(budget)
             engine.store_states(engine.states.assigned())

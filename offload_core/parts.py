@@ -71,14 +71,15 @@ class OffloadedParts(Mapping[str, Offloaded]):
         """A setting that is given replaces the parts' own. If one part refuses it, all keep what they had."""
         budget = Budget.parse(vram, keep_free, ram)
         shares = dict(zip(self._parts, self._ram.shares(budget.ram), strict=True))
-        with self._lock, contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as undo:
             # The one that needs most comes first, so that a refusal names a budget that runs them all.
             for part in sorted(self._offloaded(), key=lambda part: -part.report().minimum_bytes):
                 before = part._engine.allowance.budget
                 part.rebudget(vram, keep_free, None if ram is None else shares[part], scope=scope)
                 undo.callback(part.rebudget, before.vram, before.keep_free, before.ram)
             undo.pop_all()
-            if vram is not None:
+        if vram is not None:
+            with self._lock:
                 self._shared.vram = budget.vram
                 self._shared.make_room(0)
 
@@ -107,4 +108,4 @@ class OffloadedParts(Mapping[str, Offloaded]):
 
     def _offloaded(self) -> list[Offloaded]:
         """Once all are released, they say so themselves."""
-        return [part for part in self._parts if not part._released] or self._parts
+        return [part for part in self._parts if not part._engine.is_released] or self._parts

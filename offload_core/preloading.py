@@ -18,7 +18,7 @@ def preload(module: torch.nn.Module, *, scope: Scope = UNWATCHED) -> None:
     require_module(module, "preload")
     Holdings().take((each for each in running_modules(module) if engine_of(each) is None), scope)
     for engine in engines_within(module):
-        with engine.arbiter.lock, engine.watched_by(scope):
+        with engine.exclusively(), engine.watched_by(scope):
             if engine.step_thread is None:  # Inside its forward, the model has been prepared.
                 _load(engine, module)
 

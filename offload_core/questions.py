@@ -1,6 +1,7 @@
 """What a model's own code may ask, from any thread and inside its forward too. Nothing here waits for a step."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -65,12 +66,12 @@ def _stays(block: torch.nn.Module) -> bool:
 
 def _is_loaded(engine: Engine, weight: Weight) -> bool:
     residents = engine.residents
-    return residents.is_loaded(weight) if weight in residents.rank else engine.workspace.holds(weight)
+    return residents.is_loaded(weight) if weight in residents.rank else weight in engine.workspace.small
 
 
 def _is_planned(engine: Engine, weight: Weight) -> bool:
     placement, rank = engine.placement, engine.residents.rank
-    return placement.is_current and weight in rank and rank[weight] < placement.split.residents
+    return placement.is_current and rank.get(weight, math.inf) < placement.split.residents
 
 
 def _movable_weights(module: torch.nn.Module) -> Iterator[tuple[Engine, Weight]]:

@@ -15,6 +15,7 @@ class Patch:
     `apply(weight, operands)` may overwrite the weight, and must give the same bits at every call.
     `operands` are host tensors that travel with the weight.
     `layout_key` is None if the result is laid out like the weight; else equal keys promise equal layouts.
+    `widens_to` is a wider type that the result has. The patch is then applied at each use, and must not overwrite.
 
     Only encoded weights use the rest. `branch(x, y, operands)` adds the same change to a linear's output instead.
     `shape` is the result's, if that differs.
@@ -23,6 +24,7 @@ class Patch:
     apply: Callable[[torch.Tensor, Sequence[torch.Tensor]], torch.Tensor]
     operands: Sequence[torch.Tensor] = ()
     layout_key: Hashable | None = None
+    widens_to: torch.dtype | None = None
     branch: Branch | None = None
     shape: tuple[int, ...] | None = None
 

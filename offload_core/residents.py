@@ -50,11 +50,23 @@ class Residents:
         if [self.allocations[weight].nbytes for weight in self.by_rank] != self._place_sizes():
             self._lay_out_anew()
 
+    def set_weights(self, weights: Sequence[Weight], experts: Sequence[Weight]) -> None:
+        uses = {expert: self.uses.get(expert, 0.0) for expert in experts}
+        ordinary = [weight for weight in weights if weight not in uses]
+        if ordinary != self._ordinary or uses != self.uses:
+            self._ordinary, self.uses = ordinary, uses
+            self.scheduled = [*ordinary, *self.states]
+            self._rank_anew([*_in_address_order(ordinary), *_in_address_order(self.states), *experts])
+
     def set_states(self, states: Sequence[Weight]) -> None:
+        ordinary, experts = self.by_rank[: len(self._ordinary)], self.by_rank[len(self.scheduled) :]
+        self.states, self.scheduled = states, [*self._ordinary, *states]
+        self._rank_anew([*ordinary, *_in_address_order(states), *experts])
+
+    def _rank_anew(self, by_rank: list[Weight]) -> None:
         """Places stay up to the first whose size changes, unless the addresses run out."""
         before, places = self.by_rank, [self.allocations[weight] for weight in self.by_rank]
-        self.by_rank = [*before[: len(self._ordinary)], *_in_address_order(states), *before[len(self.scheduled) :]]
-        self.states, self.scheduled = states, [*self._ordinary, *states]
+        self.by_rank = by_rank
         for weight, _ in set(zip(before, count())).difference(zip(self.by_rank, count())):
             del self.rank[weight], self.allocations[weight]
             self.signatures.pop(weight, None)
@@ -136,8 +148,6 @@ class Residents:
         self.vbar = VBAR(nbytes - state_bytes, self._device, spare_bytes=nbytes + state_bytes)
         self.vbar.annex = self._annex
         self._allocate_from(0)
-        largest_expert = max((expert.wire.nbytes for expert in self.uses), default=0)
-        self.expert_ring_bytes = align_up(2 * largest_expert, self.vbar.page_bytes)  # One arrives while one computes.
 
     def _allocate_from(self, rank: int) -> None:
         self.vbar.keep_allocations(rank)
@@ -145,6 +155,8 @@ class Residents:
         self.allocations.update((weight, self.vbar.allocate(nbytes)) for weight, nbytes in places)
         # [n] is the memory that the first n take.
         self.prefix_bytes = [0, *(align_up(self.allocations[each].end, self.vbar.page_bytes) for each in self.by_rank)]
+        largest_expert = max((expert.wire.nbytes for expert in self.uses), default=0)
+        self.expert_ring_bytes = align_up(2 * largest_expert, self.vbar.page_bytes)  # One arrives while one computes.
 
 
 def _in_address_order(weights: Sequence[Weight]) -> list[Weight]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from . import interrupts
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -12,6 +14,7 @@ class Scope:
     progress: Callable[[int, int], None] | None = None
 
     def checkpoint(self) -> None:
+        interrupts.deliver()
         if self.check is not None:
             self.check()
 
@@ -19,6 +22,16 @@ class Scope:
         self.checkpoint()
         if self.progress is not None:
             self.progress(done, total)
+
+    def within(self, outer: "Scope") -> "Scope":
+        """Either can cancel. Progress goes to the innermost that asks for it."""
+
+        def check_both() -> None:
+            outer.checkpoint()
+            self.checkpoint()
+
+        check = check_both if self.check and outer.check else self.check or outer.check
+        return Scope(check, self.progress or outer.progress)
 
 
 UNWATCHED = Scope()

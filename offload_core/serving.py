@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from . import interrupts
 from .backends import Backend
 from .backends.base import Transfer
 from .layout import PLAIN_TYPES, plain_parts
@@ -57,9 +58,14 @@ class WeightServer:
     def acquire(self, weight: Weight, beside_lingering: bool = False) -> Lease:
         if self._lingering and not beside_lingering:
             self.release_lingering()
+        if interrupts.pending:
+            interrupts.deliver()
         if self.on_use is not None:
             self.on_use(weight)
         lease, residents = Lease(), self._residents
+        if weight.detour is not None:
+            lease.tensor = weight.read()
+            return lease
         if is_expert := weight in residents.uses:
             residents.uses[weight] += 1
         else:
@@ -73,7 +79,7 @@ class WeightServer:
         signature = residents.vbar.fault(allocation)
         try:
             if signature is None:
-                lease.tensor = self._stream(weight, lease)
+                lease.tensor = weight.finished(self._stream(weight, lease))
                 self.trace.streamed_bytes += weight.wire.data_bytes
                 return lease
             lease.allocation, lease.memory = allocation, allocation.memory
@@ -81,7 +87,7 @@ class WeightServer:
                 allocation.view = self._load(weight, lease)
                 residents.signatures[weight] = signature
                 self.trace.loaded_bytes += weight.layout.data_bytes
-            lease.tensor = weight.for_layer(allocation.view) if weight.stays_packed else allocation.view[0]
+            lease.tensor = weight.finished(allocation.view) if weight.needs_finishing else allocation.view[0]
             return lease
         except BaseException:
             self.release(lease)
@@ -103,6 +109,8 @@ class WeightServer:
         if not keep_others:
             self.release_lingering(keeping=weights)
         for weight in weights:
+            if weight.detour is not None and weight in self._lingering:
+                self.release(self._lingering.pop(weight))
             if weight not in self._lingering:
                 self._lingering[weight] = self.acquire(weight, beside_lingering=True)
         return [self._lingering[weight] for weight in weights]
@@ -111,25 +119,25 @@ class WeightServer:
         for weight in [weight for weight in self._lingering if weight not in keeping]:
             self.release(self._lingering.pop(weight))
 
-    def _stream(self, weight: Weight, lease: Lease) -> torch.Tensor:
+    def _stream(self, weight: Weight, lease: Lease) -> Sequence[torch.Tensor]:
         slot = lease.slot = lease.streamer.fetch(weight)
         if slot is None:
-            return weight.read()
+            return weight.settled(weight.copy_of_wire())
         if lease.marks is not None:
             self._note_arrival(weight, lease.marks, slot.transfer)
         if lease.memory is None:
             lease.memory = slot.window.memory
-        return weight.for_layer(slot.window.tensors)
+        return weight.settled(slot.window.tensors)
 
     def _load(self, weight: Weight, lease: Lease) -> list[torch.Tensor]:
         memory = lease.memory
         assert memory is not None
         if weight.needs_settling:
-            (resident,) = weight.layout.view(memory)
-            settled = self._stream(weight, lease)
-            for target, part in zip(plain_parts(resident), plain_parts(settled), strict=True):
-                target.copy_(part.detach())
-            return [weight.as_parameter(resident)]
+            resting = weight.layout.view(memory)
+            for resident, settled in zip(resting, self._stream(weight, lease), strict=True):
+                for target, part in zip(plain_parts(resident), plain_parts(settled), strict=True):
+                    target.copy_(part.detach())
+            return resting if weight.needs_finishing else [weight.as_parameter(resting[0])]
         transfer = self._host.send(weight, memory, (), timed=lease.marks is not None)
         self._backend.wait(transfer.finished)
         if lease.marks is not None:

@@ -17,6 +17,7 @@ from .placeholder import Placeholder
 from .registry import AnyModule, require_module
 from .scope import UNWATCHED, Scope
 from .spill_file import write_spill_file
+from .subclassing import mark_as_parameter
 
 
 def to_mmap(tensor: torch.Tensor, *, scope: Scope = UNWATCHED) -> torch.Tensor:
@@ -135,5 +136,5 @@ def _like(tensor: torch.Tensor, parts: Sequence[torch.Tensor]) -> torch.Tensor:
             copy = torch.Tensor._make_subclass(type(tensor), copy)
             copy.__dict__.update(tensor.__dict__)
         elif isinstance(tensor, torch.nn.Parameter):
-            copy.__dict__["_is_param"] = True  # What nn.Parameter does for such a subclass, less its detach.
+            mark_as_parameter(copy)
         return copy.requires_grad_(tensor.requires_grad)

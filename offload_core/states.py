@@ -8,10 +8,10 @@ import torch
 
 from .layout import is_plain
 from .marks import running_modules
-from .parameters import Site
 from .placeholder import Lender, Placeholder
 from .ram.host_memory import HostMemory
 from .scope import Scope
+from .sites import Site
 from .spill import require_values, spilled
 from .weight import Weight
 
@@ -34,10 +34,15 @@ class States:
         self._device = device
         self._lender = lender
         self._host = host
-        self._paths = {id(module._buffers): path for path, module in root.named_modules()}
+        self._paths: dict[int, str] = {}
         self._lock = threading.Lock()
         self._own: weakref.WeakSet[Weight] = weakref.WeakSet()
-        self._sites = {
+        self._sites: dict[tuple[int, str], Site] = {}
+        self.survey(root)
+
+    def survey(self, root: torch.nn.Module) -> None:
+        self._paths |= {id(module._buffers): path for path, module in root.named_modules()}
+        self._sites |= {
             (id(module._buffers), name): Site(module._buffers, name)
             for module in running_modules(root)
             for name in module._buffers
@@ -70,6 +75,7 @@ class States:
     def give_back(self) -> None:
         for table, name in [*self._sites.values()]:
             if weight := self._weight_of(table.get(name)):
+                weight.take_up_write()
                 table[name], weight.origin.locked = weight.stored, None
 
     def _weight_of(self, tensor: torch.Tensor | None) -> Weight | None:

@@ -1,5 +1,6 @@
 """What tensors with no memory of their own have in common."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 ALIASING_OPS = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+
+_MOST_EXPOSED = 8
+# Each with its owner, the oldest first.
+_exposed: dict[int, tuple["weakref.ref[Any]", torch.Tensor]] = {}
 
 
 class ServesCopies(torch.Tensor):
@@ -20,6 +25,19 @@ class ServesCopies(torch.Tensor):
         """The values, kept for long enough that a kernel can be given their address."""
         raise NotImplementedError
 
+    def _assign(self, values: torch.Tensor) -> None:
+        """`tensor.data = values`."""
+        raise NotImplementedError
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        if values is not self:
+            self._assign(values)
+
     def data_ptr(self) -> int:
         return self._exposed().data_ptr()
 
@@ -27,19 +45,45 @@ class ServesCopies(torch.Tensor):
         return self._exposed().__dlpack__(*args, **kwargs)
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self._owned().untyped_storage()
+        return self._exposed().untyped_storage()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._owned().numpy(force=force)
+        values = self._owned().numpy(force=force)
+        values.flags.writeable = False  # A write to this copy would be lost.
+        return values
 
     def tolist(self) -> Any:
         return self._owned().tolist()
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return self._owned()
+        return same_role(self._owned(), self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._owned().__reduce_ex__(protocol)
+        return same_role(self._owned(), self).__reduce_ex__(protocol)
+
+
+def same_role(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """The values as a parameter, if `like` is one."""
+    return torch.nn.Parameter(values, like.requires_grad) if isinstance(like, torch.nn.Parameter) else values
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """What nn.Parameter does for a tensor subclass, less its detach."""
+    tensor.__dict__["_is_param"] = True
+
+
+def keep_exposed(owner: object, values: torch.Tensor) -> None:
+    """Keep a copy whose address has been handed out, until its owner goes or several others have been."""
+    key = id(values)
+    _exposed[key] = weakref.ref(owner, lambda _: _exposed.pop(key, None)), values
+    for oldest in list(_exposed)[:-_MOST_EXPOSED]:
+        _exposed.pop(oldest, None)
+
+
+def drop_exposed(device: torch.device) -> None:
+    for key, (_, values) in list(_exposed.items()):
+        if values.device == device:
+            _exposed.pop(key, None)
 
 
 def written_tensors(func: Any, args: Any, kwargs: Any) -> Iterator[Any]:

@@ -35,7 +35,7 @@ class TablePlaceholder(Placeholder):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.embedding.default and isinstance(args[0], cls):
             table = args[0]._weight
-            if is_plain(table.stored) and table.recipe.patch is None:
+            if is_plain(table.stored) and table.recipe.patch is None and table.detour is None:
                 return func(*gathered(table, plain_rows, args[1]))
         return super().__torch_dispatch__(func, types, args, kwargs)
 

@@ -1,27 +1,28 @@
 """A model's device memory outside its VBAR: the rings, and the small tensors that never stream."""
 
 import weakref
-from collections import deque
 
 import torch
 
 from .marks import running_modules
-from .parameters import Parameters, Site
+from .parameters import Parameters
 from .placeholder import Placeholder
 from .resources import Holdings
 from .scope import Scope
+from .sites import Site
 from .sizes import align_up
+from .small_weights import SmallWeights
 from .states import States
 from .streamer import Streamers
+from .subclassing import drop_exposed, same_role
 from .weight import Weight
+from .writes import Writes
 
 _TORCH_BLOCK = 512
-# An address handed out between steps must stay valid for the kernel that it was asked for.
-_COPIES_KEPT_FOR_ADDRESSES = 8
 
 
 class Workspace:
-    """Small weights are loaded through their recipes. Buffers, and parameters added later, just move."""
+    """Small weights are loaded through their recipes. Buffers just move."""
 
     def __init__(
         self, root: torch.nn.Module, device: torch.device, parameters: Parameters, states: States, streamers: Streamers
@@ -29,13 +30,13 @@ class Workspace:
         self.small_bytes = 0
         self.small_data_bytes = 0
         self.is_loaded = False
-        self.copies_in_use: deque[torch.Tensor] = deque(maxlen=_COPIES_KEPT_FOR_ADDRESSES)
+        self.small = SmallWeights(parameters.sites)
+        self.writes = Writes(parameters, self.small)
         self._root = weakref.ref(root)
         self._device = device
         self._parameters = parameters
         self._states = states
         self._streamers = streamers
-        self._loaded: set[Weight] = set()
         self._resources = Holdings()
         self._others: dict[tuple[int, str], Site] = {}
         self.survey()
@@ -47,18 +48,16 @@ class Workspace:
     def survey(self) -> None:
         """Look at the module as it is now: a host may have swapped submodules since the last run."""
         others = {
-            (id(table), name): Site(table, name)
+            (id(module._buffers), name): Site(module._buffers, name)
             for module in self._running_modules()
-            for table in (module._parameters, module._buffers)
-            for name, tensor in table.items()
-            if tensor is not None and (id(table), name) not in self._parameters.weight_at
-            if (id(table), name) not in self._states
+            for name, tensor in module._buffers.items()
+            if tensor is not None and (id(module._buffers), name) not in self._states
         }
         for key in self._others.keys() - others.keys():
             _move(self._others[key], torch.device("cpu"))
         self._others = others
         small = self._parameters.small
-        self._unload(self._loaded.difference(small))
+        self._unload(self._parameters.sites.loaded.keys() - small)
         sizes = [weight.layout.data_bytes for weight in small]
         sizes += [table[name].nbytes for table, name in others.values()]
         self.small_data_bytes = sum(sizes)
@@ -72,36 +71,30 @@ class Workspace:
                 _move(Site(module._buffers, name), torch.device("cpu"))
 
     def moves_others_of(self, module: torch.nn.Module) -> bool:
-        """Whether it has buffers, or parameters added later, that come and go with the model."""
-        tables = (module._parameters, module._buffers)
-        return any((id(table), name) in self._others for table in tables for name in table)
-
-    def holds(self, weight: Weight) -> bool:
-        return weight in self._loaded
+        """Whether it has buffers that come and go with the model."""
+        return any((id(module._buffers), name) in self._others for name in module._buffers)
 
     def load(self, scope: Scope) -> None:
         if not self.is_loaded:
             self._resources.take(self._running_modules(), scope)
         self.is_loaded = True
         for weight in self._parameters.small:
-            if weight not in self._loaded:
+            if weight not in self.small:
                 scope.checkpoint()
-                with torch.inference_mode(False):
-                    self._parameters.plug(weight, torch.nn.Parameter(weight.read(), weight.stored.requires_grad))
-                self._loaded.add(weight)
+                self.small.load(weight)
+        self.load_buffers()
+
+    def load_buffers(self) -> None:
         for site in self._others.values():
             _move(site, self._device)
 
-    def mark_stale(self, weight: Weight) -> None:
-        self._loaded.discard(weight)
-
     def drop_buffers(self) -> None:
-        self.copies_in_use.clear()
+        drop_exposed(self._device)
         self._streamers.drop_rings()
 
     def drop_all(self) -> None:
         self.drop_buffers()
-        self._unload(set(self._loaded))
+        self._unload(set(self._parameters.sites.loaded))
         for site in self._others.values():
             _move(site, torch.device("cpu"))
         self.is_loaded = False
@@ -112,15 +105,13 @@ class Workspace:
         return [] if root is None else running_modules(root)
 
     def _unload(self, weights: set[Weight]) -> None:
-        self._loaded -= weights
+        self.writes.collect(weights)
         for weight in weights:
-            self._parameters.plug(weight, self._parameters.placeholders[weight])
+            self.small.unload(weight)
 
 
 def _move(site: Site, device: torch.device) -> None:
     tensor = site.table.get(site.name)
     if tensor is not None and tensor.device != device and not (tensor.is_meta or isinstance(tensor, Placeholder)):
         with torch.inference_mode(False):
-            moved = tensor.detach().to(device)
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            site.table[site.name] = torch.nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
+            site.table[site.name] = same_role(tensor.detach().to(device), tensor)

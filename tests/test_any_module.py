@@ -134,11 +134,3 @@ def test_moving_the_module_to_its_own_device_changes_nothing(device):
     handle = offload(model, device, vram=size_of(model) // 2)
     assert torch.equal(model.to(device)(x), twin(x))
     assert handle.report().streamed_bytes_per_step > 0
-
-
-def test_writing_to_a_weight_is_refused_by_name(device):
-    model, twin, x = make_stack(device)
-    offload(model, device)
-    with pytest.raises(RuntimeError, match=r"blocks\.0\.up\.weight is offloaded"):
-        model.blocks[0].up.weight.data.mul_(2)
-    assert torch.equal(model(x), twin(x))

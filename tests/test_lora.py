@@ -1,9 +1,12 @@
+import copy
+
 import comfy.model_management
 import comfy.sd
 import comfy.weight_adapter
 import pytest
 import torch
 from comfy.cli_args import args
+from comfy.quant_ops import QuantizedTensor
 from comfy.weight_adapter import LoRAAdapter
 from comfy_support import (
     ADAPTERS,
@@ -37,6 +40,13 @@ def assert_matches_stock(result, expected):
         assert torch.equal(result, expected)
     else:
         assert (result - expected).norm() < 0.02 * expected.norm()
+
+
+def served_weight(model, layer):
+    """Between runs the module shows its weights with no patches."""
+    with torch.inference_mode():
+        comfy.model_management.load_models_gpu([model])
+    return model.model.get_submodule(layer).weight
 
 
 def test_the_adapters_here_are_all_that_comfyui_has():
@@ -101,11 +111,18 @@ def test_a_saved_model_gives_the_image_of_the_patched_one(models, tmp_path, stor
     assert torch.equal(sample(load_stock(saved)), sample(ours))
 
 
-def test_a_lora_on_a_layer_that_another_node_replaced_is_refused(models):
-    ours = with_lora(load_ours(models.flux()), models.lora())
-    ours.add_object_patch(LAYER, torch.nn.Linear(WIDTH, WIDTH))
-    with pytest.raises(RuntimeError, match=f"replaced {LAYER}"):
-        sample(ours)
+def test_a_lora_on_a_layer_that_another_node_replaced(models):
+    def replaced(model):
+        model = with_lora(model, models.lora())
+        layer = copy.deepcopy(model.get_model_object(LAYER))
+        layer.weight.data = layer.weight.flip(0)
+        model.add_object_patch(LAYER, layer)
+        return model
+
+    ours = load_ours(models.flux())
+    base, expected = sample(ours), sample(replaced(load_stock(models.flux())))
+    assert_matches_stock(one_result(replaced(ours)), expected)
+    assert torch.equal(sample(ours), base)
 
 
 def test_stacked_loras_on_slices_small_layers_and_either_side_of_our_nodes(models):
@@ -133,7 +150,7 @@ def test_fault_4_base_lora_lora_base_where_the_lora_widens_the_input(models, sha
     runs, widths = [], []
     for model in (base, patched, patched, base):
         runs.append(sample(model))
-        widths.append(model.model.diffusion_model.img_in.weight.shape[1])
+        widths.append(served_weight(model, "diffusion_model.img_in").shape[1])
     assert widths == [64, 128, 128, 64]
     assert torch.equal(runs[0], runs[3])
     assert torch.equal(runs[1], runs[2])
@@ -156,8 +173,8 @@ def test_fault_6_a_change_below_one_quantization_step_counts_and_survives_evicti
     change = 0.1 * lora[f"{layer}.lora_up.weight"].float() @ lora[f"{layer}.lora_down.weight"].float()
 
     def weight_after_sampling(model):
-        result, weight = sample(model), model.model.get_submodule(layer).weight
-        return result, (weight.dequantize() if stored_as != "fp8" else weight).float().cpu()
+        result, weight = sample(model), served_weight(model, layer)
+        return result, (weight.dequantize() if isinstance(weight, QuantizedTensor) else weight).float().cpu()
 
     (_, before), (result, after) = weight_after_sampling(base), weight_after_sampling(patched)
     assert change.abs().median() < before.abs().median() / 32  # Under half of a step of three mantissa bits.

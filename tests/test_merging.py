@@ -57,7 +57,7 @@ def test_an_encoded_model_merged_with_itself_and_subtracted(models, weights):
         merged = ModelMergeSimple().merge(first, second, 0.5)[0]
         nothing = ModelSubtract().merge(first, second, 1.0)[0]
     assert (sample(merged, steps=1) - alone).norm() <= 0.02 * alone.norm()
-    saved = nothing.model_state_dict_for_saving(nothing.model.diffusion_model)
+    saved = nothing.model_state_dict_for_saving(nothing.model.diffusion_model, "diffusion_model.")
     assert max(tensor.abs().max() for tensor in saved.values()) < 0.001  # Each side rounds its decoded weight.
 
 

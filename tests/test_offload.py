@@ -1,6 +1,5 @@
 """The handle: budgets, priorities, reports and release, on plain torch modules."""
 
-import copy
 import inspect
 import logging
 import threading
@@ -168,8 +167,6 @@ def test_release_leaves_a_plain_module(device):
         assert list(inspect.signature(model.forward).parameters) == ["x", "only"]
         with pytest.raises(ValueError, match="offloaded already"):
             offload(model, device)
-        with pytest.raises(TypeError, match="cannot be copied"):
-            copy.deepcopy(model)
     assert all(now is before for now, before in zip(model.parameters(), parameters, strict=True))
     assert not any("forward" in vars(module) for module in model.modules())
     assert (handle.report().held_bytes, handle.report().locked_ram_bytes) == (0, 0)

@@ -157,3 +157,16 @@ def test_fault_15_a_file_that_cannot_be_mapped_is_an_error_and_the_server_lives(
         path.unlink()
     inputs_of(workflow, "SpillwayLoadWithOffload")["model_name"] = MODEL
     assert torch.equal(server.run(workflow), server.run(with_stock_loader(workflow)))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let a mapped file change")
+def test_a_stock_loader_whose_file_was_overwritten_runs_again_after_one_failed_job(server, workflow, models):
+    path = shutil.copy(models.flux(), server.base_directory / "models" / "diffusion_models" / "overwritten.safetensors")
+    (loader,) = (node for node in workflow.values() if node["class_type"] == "SpillwayLoadWithOffload")
+    loader.update(class_type="UNETLoader", inputs={"unet_name": path.name, "weight_dtype": "default"})
+    server.run(workflow)
+    path.write_bytes(models.flux("fp16").read_bytes())
+    inputs_of(workflow, "KSampler")["seed"] += 1
+    with pytest.raises(JobError, match=r"overwritten\.safetensors has been changed"):
+        server.run(workflow)
+    assert torch.equal(server.run(workflow), server.run(with_stock_loader(workflow)))

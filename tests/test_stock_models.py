@@ -3,7 +3,6 @@
 import gc
 import shutil
 import sys
-import types
 
 import comfy.model_patcher
 import comfy.ops
@@ -12,7 +11,6 @@ import comfy.taesd.taesd
 import pytest
 import torch
 from comfy_extras.nodes_model_advanced import ModelSamplingFlux
-from comfy_extras.nodes_torch_compile import TorchCompileModel
 from comfy_support import (
     at_residency,
     encode,
@@ -28,7 +26,8 @@ from comfy_support import (
 )
 
 from spillway.nodes.host.model import offloaded_models
-from spillway.nodes.set_vram_budget import SetVRAMBudget
+from spillway.offload_core.file_map import locate
+from spillway.offload_core.layout import plain_parts
 from testbed import checkpoints
 
 
@@ -89,99 +88,77 @@ def test_a_stock_vae(models, names_its_file):
         picture, budgeted = stock.decode(latent), with_priority(streaming(stock), after_use="free vram")
         assert torch.equal(budgeted.decode(latent), picture)
         assert report(budgeted).peak_vram_bytes <= report(budgeted).budget_bytes < report(budgeted).weight_bytes
-        assert torch.equal(budgeted.encode(picture), stock.encode(picture))
+        assert torch.equal(stock.encode(picture), budgeted.encode(picture))
         tiles = {"tile_x": 4, "tile_y": 4, "overlap": 0}
         if names_its_file:
-            assert torch.equal(budgeted.decode_tiled(latent, **tiles), stock.decode_tiled(latent, **tiles))
+            assert torch.equal(stock.decode_tiled(latent, **tiles), budgeted.decode_tiled(latent, **tiles))
             assert report(budgeted).steps > 1
     assert report(budgeted).held_bytes == 0
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let a mapped file change")
-def test_a_stock_loaders_file_is_replaced(models, tmp_path):
+def test_a_stock_loaders_file_is_replaced_and_the_model_stays_as_stocks_would(models, tmp_path):
     path = shutil.copy(models.flux(), tmp_path / "changing.safetensors")
     stock = load_stock(path)
-    sample(with_budget(stock))
-    fingerprint = SetVRAMBudget.fingerprint_inputs()
+    before = sample(streaming(stock))
     shutil.copy(models.flux("fp16"), tmp_path / "new").replace(path)
-    assert SetVRAMBudget.fingerprint_inputs() != fingerprint
-    assert torch.equal(sample(with_budget(stock)), sample(load_stock(path)))
+    assert torch.equal(sample(streaming(stock)), before)
+    assert torch.equal(sample(stock), before)
 
 
-def own_patcher(stock, models):
-    return type("GGUFModelPatcher", (comfy.model_patcher.ModelPatcher,), {})(
-        stock.model, stock.load_device, stock.offload_device
-    )
+@pytest.mark.parametrize("stored_as", ["bf16", "int8_tensorwise"])
+def test_the_module_is_given_back_as_stock_had_it(models, stored_as):
+    def attributes(model):
+        return {name: vars(module).keys() - {"weight_function", "bias_function"} for name, module in model.named_modules()}
+
+    stock = load_stock(models.flux(stored_as))
+    expected, before = sample(stock), attributes(stock.model)
+    layer = stock.model.diffusion_model.img_in
+    dtype = layer.weight.dtype
+    ours = streaming(with_lora(stock, models.lora()))
+    patched = sample(ours)
+    assert (ours.model is stock.model, report(ours).private_ram_bytes) == (True, 0)
+    assert torch.equal(sample(stock), expected)
+    assert (offloaded_models(), attributes(stock.model)) == ([], before)
+    assert (type(layer.weight), layer.weight.dtype) == (torch.nn.Parameter, dtype)
+    assert not any(locate(part) for each in stock.model.parameters() for part in plain_parts(each))
+    assert torch.equal(sample(ours), patched)
+    comfy.model_management.unload_all_models()  # Then nothing but the stock clone's own loading tells of it.
+    assert torch.equal(sample(stock), expected)
+    assert offloaded_models() == []
 
 
-def own_loader(stock, models):
-    stock.cached_patcher_init = None
-    return stock
+def test_a_model_whose_pack_moves_its_weights_keeps_that_code_under_a_cap(models):
+    offered = []
+
+    class OwnPatcher(comfy.model_patcher.ModelPatcher):
+        def load(self, device_to=None, lowvram_model_memory=0, *args, **kwargs):
+            offered.append(lowvram_model_memory)
+            super().load(device_to, lowvram_model_memory, *args, **kwargs)
+
+    stock = load_stock(models.flux(), disable_dynamic=True)
+    expected, own = sample(stock), OwnPatcher(stock.model, stock.load_device, stock.offload_device)
+    comfy.model_management.unload_all_models()
+    cap = own.model_size() // 2
+    capped = with_budget(own, vram=cap).clone()
+    assert torch.equal(sample(capped), expected)
+    assert (offered, 0 < capped.loaded_size() <= cap) == ([cap], True)
+    sample(with_priority(capped, after_use="free vram"))
+    assert capped.loaded_size() == 0
+    with pytest.raises(ValueError, match=r"own pack \(OwnPatcher\) moves its weights"):
+        with_priority(capped, priority="high")
 
 
-def own_layers(stock, models):
-    return load_stock(models.flux(), model_options={"custom_operations": comfy.ops.manual_cast})
-
-
-def changed_in_place(stock, models):
-    stock.model.diffusion_model.forward_orig = types.MethodType(lambda self: None, stock.model.diffusion_model)
-    return stock
-
-
-def added_a_layer(stock, models):
-    stock.model.diffusion_model.pulid = torch.nn.Identity()
-    return stock
-
-
-def hooked_after_a_first_budget(stock, models):
-    with_budget(stock)
-    stock.model.diffusion_model.img_in.register_forward_hook(lambda *_: None)
-    return stock
-
-
-def patched_a_layer(stock, models):
-    stock.add_object_patch("diffusion_model.img_in.forward", stock.model.diffusion_model.img_in.forward)
-    return stock
-
-
-def bypass_lora(stock, models):
-    return comfy.sd.load_bypass_lora_for_models(stock, None, models.lora(), 1.0, 0)[0]
-
-
-def compiled(stock, models):
-    return TorchCompileModel.execute(stock, "inductor")[0]
-
-
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        (own_patcher, "another pack manages its memory .GGUFModelPatcher"),
-        (own_loader, "does not come from one of ComfyUI's own loaders"),
-        (own_layers, "another pack's layers"),
-        (changed_in_place, "has replaced diffusion_model.forward_orig"),
-        (added_a_layer, "has changed its layer diffusion_model.pulid"),
-        (hooked_after_a_first_budget, "has changed its layer diffusion_model.img_in"),
-        (patched_a_layer, "diffusion_model.img_in.forward .* Put this node before"),
-        (bypass_lora, "injection .* Put this node before"),
-        (compiled, "torch.compile"),
-    ],
-)
-def test_a_setting_that_cannot_hold_is_refused_with_the_reason(models, change, reason):
-    with pytest.raises(TypeError, match=f"Set VRAM Budget cannot hold its settings for this MODEL: .*{reason}"):
-        with_budget(change(load_stock(models.flux()), models), vram="1 GB")
-
-
-def test_a_vae_keeps_its_type_and_is_refused_if_it_would_lose_a_setting():
+def test_a_vae_with_no_file_keeps_its_type_and_settings():
     shapes = {name: each.shape for name, each in comfy.taesd.taesd.TAESD().state_dict().items()}
     state = {name: each.cpu() for name, each in checkpoints.random_weights(shapes, torch.float32)}
-    stock, tiling, unusual = (comfy.sd.VAE(sd=dict(state), dtype=torch.bfloat16) for _ in range(3))
+    stock, latent = comfy.sd.VAE(sd=dict(state), dtype=torch.bfloat16), torch.ones(1, 4, 2, 2)
     with torch.inference_mode():
-        assert torch.equal(with_budget(stock).decode(torch.ones(1, 4, 2, 2)), stock.decode(torch.ones(1, 4, 2, 2)))
-    tiling.first_stage_model.taesd_decoder[1].padding_mode = "circular"
-    unusual.first_stage_model.taesd_decoder[1].groups = 2
-    for vae, reason in ((tiling, "has changed its layer taesd_decoder.1"), (unusual, "decides taesd_decoder.1.groups")):
-        with pytest.raises(TypeError, match=reason):
-            with_budget(vae)
+        plain = stock.decode(latent)
+        stock.first_stage_model.taesd_decoder[1].padding_mode = "circular"
+        tiling = stock.decode(latent)
+        assert torch.equal(with_budget(stock).decode(latent), tiling)
+    assert not torch.equal(tiling, plain)
 
 
 def test_what_is_no_model_is_refused():

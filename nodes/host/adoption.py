@@ -1,83 +1,72 @@
-"""Puts a model from a stock loader under the engine: the same file is opened again, and its patches carried over."""
+"""Turns a clone of any loader's patcher into one of ours. It keeps its module, its patches and its identity."""
 
-import inspect
-import logging
 import weakref
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ...offload_core import CheckpointError
-from ...offload_core.checkpoint import Checkpoint
-from . import loading
-from .files import read_model_file
-from .foreign import ForeignModelError, require_alike, require_same_settings, require_stock
-from .model import Kind
-from .neighbours import unload_clones
-from .patcher import SpillwayPatcher
+from .capped import Capped, handles_its_own_weights
+from .files import joined
+from .mixins import with_mixin
+from .origin import Kind, Origin
+from .patcher import ORIGIN_KEY, SpillwayPatcher, refuse_compiled
 from .sampling import add_sampling_wrappers
+from .stock_files import files_named_by
+from .stock_state import SHARED_BY_CLONES
+from .text_encoder import override_encoder_methods
+from .vae import override_vae_methods
 
-logger = logging.getLogger(__name__)
+# When a loaded clone is dropped, ComfyUI lists its parent in its place. Were that a stock one, nobody could ask for our
+# memory. So ours descend from a patcher of our own, which lives as long as the loader's.
+_roots: weakref.WeakKeyDictionary[Any, SpillwayPatcher] = weakref.WeakKeyDictionary()
 
-# By the stock model, so that all its branches share one, and changing a setting or a LoRA loads nothing again.
-_twins: weakref.WeakKeyDictionary[torch.nn.Module, SpillwayPatcher] = weakref.WeakKeyDictionary()
 
-
-def adopted(owner: Any, kind: Kind) -> SpillwayPatcher:
-    """A clone with all that nodes have done to the stock MODEL, CLIP or VAE, which stays as it is."""
+def origin_of(owner: Any, kind: Kind, name: str) -> Origin:
     stock = kind.patcher_of(owner)
-    require_stock(owner, stock)
-    twin = _twins.get(stock.model)
-    if twin is None or twin.offloaded.has_lost_a_file():
-        twin = kind.patcher_of(_load_again(owner, stock, kind))
-        require_alike(stock, twin)
-        if stock.cached_patcher_init is None:
-            require_same_settings(stock, twin)
-        twin.offloaded.is_adopted, _twins[stock.model] = True, twin
-        unload_clones(stock)
-        copy = "" if stock.is_dynamic() else " The stock loader keeps its own copy in RAM, which `ram` does not cover."
-        logger.info("Spillway: %s from a stock loader now runs on Spillway.%s", twin.offloaded.name, copy)
-    else:
-        require_alike(stock, twin)
-    clone: SpillwayPatcher = twin.clone()
-    clone.take_patches_of(stock)
-    clone.load_device = stock.load_device
-    if kind is Kind.MODEL:
-        add_sampling_wrappers(clone)
+    compute_dtype = owner.vae_dtype if kind is Kind.VAE else torch.float32 if kind is Kind.CLIP else None
+    methods = {Kind.CLIP: override_encoder_methods, Kind.VAE: override_vae_methods}.get(kind, _no_methods)
+    stock_class = next(each for each in type(stock).__mro__ if each.__module__ == "comfy.model_patcher")
+    return Origin(kind, name, stock_class, stock.is_dynamic(), compute_dtype, methods)
+
+
+def adopted(owner: Any, kind: Kind) -> Any:
+    """The stock MODEL, CLIP or VAE stays as it is. The engine takes the module when the clone is first loaded."""
+    stock = kind.patcher_of(owner)
+    clone = stock.clone()
+    if handles_its_own_weights(stock):
+        clone.__class__ = with_mixin(Capped, type(clone))
+        if kind is Kind.MODEL:
+            add_sampling_wrappers(clone)
+        return clone
+    refuse_compiled(stock)
+    paths = files_named_by(stock)
+    name = joined(Path(path).name for path in paths) or type(kind.network_of(stock.model)).__name__
+    origin = origin_of(owner, kind, name)._replace(is_adopted=True, paths=paths)
+    make_ours(clone, origin).parent = _root_for(stock, origin)
     return clone
 
 
-def _load_again(owner: Any, stock: Any, kind: Kind) -> Any:
-    if stock.cached_patcher_init is None and kind is Kind.VAE:  # Small ones, and all in older ComfyUI, name no file.
-        state = {**owner.get_sd(), **{key: kept.weight for key, kept in stock.backup.items()}}
-        with torch.inference_mode(False):
-            tensors = {key: tensor.detach().to("cpu", copy=True) for key, tensor in state.items()}
-        try:
-            name, checkpoint = type(stock.model).__name__, Checkpoint(tensors, None)
-            return loading.load_vae_with_offload(checkpoint, name, stock.load_device, owner.vae_dtype)
-        except CheckpointError as error:
-            raise ForeignModelError("its loader does not say which file it came from") from error
-    loader, arguments = (stock.cached_patcher_init or (None, ()))[:2]
-    if loader is None or loader.__module__ != "comfy.sd":
-        raise ForeignModelError("it does not come from one of ComfyUI's own loaders")
-    given, device = inspect.signature(loader).bind(*arguments).arguments, stock.load_device
-    options, embeddings = given.get("model_options") or {}, given.get("embedding_directory")
-    clip_options = given.get("te_model_options") or {}
-    if options.get("custom_operations") or clip_options.get("custom_operations"):
-        raise ForeignModelError("it runs on another pack's layers")
-    match given:
-        case {"unet_path": path}:
-            return loading.load_with_offload(path, device=device, options=options)
-        case {"vae_path": path}:
-            checkpoint = read_model_file(path)
-            checkpoint = checkpoint._replace(metadata=given.get("metadata") or checkpoint.metadata)
-            return loading.load_vae_with_offload(checkpoint, Path(path).name, device, owner.vae_dtype)
-        case {"ckpt_paths": paths, "clip_type": clip_type}:
-            settings = {"device": device, "embeddings": embeddings, "options": options}
-            return loading.load_clip_with_offload(paths, clip_type=clip_type, **settings)
-        case {"ckpt_path": path}:
-            settings = {"device": device, "embeddings": embeddings, "options": options, "clip_options": clip_options}
-            parts = loading.load_checkpoint_with_offload(path, Path(path).name, parts=[kind], **settings)
-            return parts[list(Kind).index(kind)]
-    raise ForeignModelError("its loader does not say which file it came from")
+def make_ours(patcher: Any, origin: Origin) -> SpillwayPatcher:
+    getattr(patcher.model, "dynamic_patchers", set()).discard(id(patcher))
+    is_stock_class = type(patcher) is origin.stock_class
+    patcher.__class__ = SpillwayPatcher if is_stock_class else with_mixin(SpillwayPatcher, type(patcher))
+    patcher.set_attachments(ORIGIN_KEY, origin)
+    if origin.kind is Kind.MODEL:
+        add_sampling_wrappers(patcher)
+    return patcher  # type: ignore[no-any-return]
+
+
+def _root_for(stock: Any, origin: Origin) -> SpillwayPatcher:
+    first = stock
+    while first.parent is not None and first.parent.model is stock.model:
+        first = first.parent
+    if first not in _roots:
+        root = _roots[first] = SpillwayPatcher(stock.model, stock.load_device, stock.offload_device, stock.size)
+        vars(root).update({name: vars(stock)[name] for name in SHARED_BY_CLONES if name in vars(stock)})
+        root.set_attachments(ORIGIN_KEY, origin)
+    return _roots[first]
+
+
+def _no_methods(model: torch.nn.Module, dynamic: bool) -> list[Any]:
+    return []

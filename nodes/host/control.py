@@ -7,10 +7,11 @@ import comfy.model_patcher
 import comfy.sd
 
 from .adoption import adopted
-from .foreign import ForeignModelError
-from .model import Kind
-from .patcher import SpillwayPatcher
-from .text_encoder import OffloadedCLIP
+from .capped import Capped, require_can_hold
+from .mixins import carry_over, recast
+from .origin import Kind
+from .settings import HasSettings
+from .text_encoder import offloaded_clip
 from .vae import OffloadedVAE
 
 _KINDS = {comfy.model_patcher.ModelPatcher: Kind.MODEL, comfy.sd.CLIP: Kind.CLIP, comfy.sd.VAE: Kind.VAE}
@@ -25,14 +26,11 @@ def with_settings(owner: Any, node_name: str, **changes: Any) -> Any:
     if kind is Kind.VAE:
         owner.throw_exception_if_invalid()
     patcher = kind.patcher_of(owner)
-    try:
-        clone = patcher.clone() if isinstance(patcher, SpillwayPatcher) else adopted(owner, kind)
-    except ForeignModelError as reason:
-        raise TypeError(
-            f"{node_name} cannot hold its settings for this {kind.name}: {reason}. "
-            "Otherwise use another loader, or remove this node."
-        ) from reason
+    clone: Any = patcher.clone() if isinstance(patcher, HasSettings) else adopted(owner, kind)  # type: ignore[attr-defined]
+    carry_over(patcher, clone)
     clone.settings = dataclasses.replace(clone.settings, **changes)
+    if isinstance(clone, Capped):
+        require_can_hold(clone.settings, patcher, node_name)
     if kind is Kind.MODEL:
         return clone
-    return OffloadedCLIP(owner, clone) if kind is Kind.CLIP else OffloadedVAE(owner, clone)
+    return offloaded_clip(owner, clone) if kind is Kind.CLIP else recast(owner, OffloadedVAE, clone)

@@ -1,4 +1,4 @@
-"""Encodes a ComfyUI model's weights."""
+"""Quantizes a ComfyUI model's weights."""
 
 import dataclasses
 from typing import Any
@@ -8,21 +8,13 @@ import torch
 from comfy.quant_ops import QuantizedTensor
 
 from ...offload_core import Scope
-from ...offload_core.encodings.base import Encoding, Packing, ReadRows
+from ...offload_core.encodings.base import Encoding, ReadRows
 from ...offload_core.encodings.layers import encoded_layers
-from ...offload_core.sizes import MIB
-from .model import OffloadedModel
-
-_WORKING_BYTES = 256 * MIB
-
-
-def pack_model(model: OffloadedModel, packing: Packing, device: torch.device, scope: Scope) -> None:
-    comfy.model_management.free_memory(_WORKING_BYTES, device)
-    model.pack(packing, scope)
+from .model import WORKING_BYTES
 
 
 def quantize_model(network: Any, encoding: Encoding, device: torch.device, name: str, scope: Scope) -> None:
-    comfy.model_management.free_memory(_WORKING_BYTES, device)
+    comfy.model_management.free_memory(WORKING_BYTES, device)
     for op, weight in encoded_layers(network, encoding, device, name, scope, _rows_of_quantized).items():
         op._parameters["weight"] = weight  # type: ignore[assignment]
         if hasattr(op, "layout_type"):  # Or the op would quantize its input for the file's own kernel.

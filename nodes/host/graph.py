@@ -7,7 +7,7 @@ from typing import Any
 
 import nodes
 
-from .model import Kind
+from .origin import Kind
 
 Prompt = Mapping[str, Mapping[str, Any]]
 

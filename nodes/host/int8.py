@@ -4,7 +4,6 @@ Stock gets there through a tensor subclass and a custom op. That costs more host
 and int8 steps are often bound by the host.
 """
 
-import weakref
 from typing import Any
 
 import comfy.ops
@@ -12,33 +11,44 @@ import comfy.quant_ops
 import torch
 from comfy.quant_ops import QuantizedTensor
 
+from ...offload_core.overrides import Override
+
 _PROBE_ROWS = 32
 
 
-def shorten_int8_layers(model: torch.nn.Module) -> None:
+def shorten_int8_layers(model: torch.nn.Module) -> list[Override]:
     verdicts: dict[str, bool] = {}
+    overrides: list[Override] = []
     for op in model.modules():
         parameters = op._parameters
         is_int8_linear = getattr(op, "quant_format", None) == "int8_tensorwise" and hasattr(op, "in_features")
         if is_int8_linear and parameters.keys() <= {"weight", "bias"} and op.weight.ndim == 2:
-            op.__dict__["forward"] = _Int8Forward(op, verdicts)
+            is_stocks = "forward" not in vars(op) and type(op).forward.__module__ == comfy.ops.__name__
+            overrides += [_Int8Forward(op, verdicts)] if is_stocks else []
+    return overrides
 
 
-class _Int8Forward:
+class _Int8Forward(Override):
     """Used only once it has matched this ComfyUI's own forward, to the bit, on a layer with the same settings."""
 
     def __init__(self, op: Any, verdicts: dict[str, bool]) -> None:
-        self._op = weakref.ref(op)
+        super().__init__(op, "forward")
         self._verdicts = verdicts
         self._matches_stock: bool | None = None
+        self._is_removed = False
+
+    def remove(self) -> None:
+        self._is_removed = True
+        super().remove()
 
     def __call__(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        op: Any = self._op()
+        op: Any = self.module
         weight, bias = op._parameters["weight"], op._parameters["bias"]
         is_plain_call = (
-            type(x) is torch.Tensor
+            not self._is_removed
+            and type(x) is torch.Tensor
             and isinstance(weight, QuantizedTensor)
-            and x.dtype == weight.dtype
+            and (x.dtype, x.device) == (weight.dtype, weight.device)
             and (bias is None or bias.dtype == x.dtype)
             and not (args or kwargs or x.requires_grad or op.weight_function or op.bias_function)
             and not getattr(op, "comfy_force_cast_weights", False)

@@ -7,23 +7,25 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import comfy.model_management
 import comfy.sd
 import comfy.utils
 import torch
 
-from ...offload_core.checkpoint import Checkpoint
 from ...offload_core.encodings.table import UNENCODED, encoding_named
 from ...offload_core.errors import CheckpointError
 from ...offload_core.shards import whole_of
-from .encoding import pack_model, quantize_model
+from .adoption import make_ours, origin_of
+from .encoding import quantize_model
 from .files import blaming, joined, read_model_file
-from .model import Kind, OffloadedModel
+from .mixins import recast
+from .model import OffloadedModel
 from .no_copy import finish_loading, loading_without_copies, missing_share
+from .origin import Kind
 from .patcher import SpillwayPatcher
 from .progress import watched_by_comfyui
-from .sampling import add_sampling_wrappers
-from .text_encoder import OffloadedCLIP, prepare_text_encoder
-from .vae import OffloadedVAE, prepare_vae
+from .text_encoder import OffloadedCLIP, offloaded_clip
+from .vae import OffloadedVAE
 
 Options = Mapping[str, Any]
 
@@ -86,15 +88,6 @@ def load_clip_with_offload(
     return _clip(stock, name, weights, device, again)
 
 
-def load_vae_with_offload(
-    checkpoint: Checkpoint, name: str, device: torch.device | None, dtype: torch.dtype | None
-) -> OffloadedVAE:
-    with blaming(name, "a VAE"), loading_without_copies():
-        stock = comfy.sd.VAE(sd=dict(checkpoint.tensors), metadata=checkpoint.metadata, device=device, dtype=dtype)
-        stock.throw_exception_if_invalid()
-    return _vae(stock, name, device, lambda **_: load_vae_with_offload(checkpoint, name, device, dtype).patcher)
-
-
 def load_checkpoint_with_offload(
     path: str,
     name: str | None = None,
@@ -143,45 +136,34 @@ def _placed(options: Options | None, device: torch.device | None) -> dict[str, A
 def _model(
     stock: Any, name: str, weights: str, device: torch.device | None, again: Callable[..., Any]
 ) -> SpillwayPatcher:
-    patcher = _taken_over(stock, Kind.MODEL, name, weights, device, again)
-    add_sampling_wrappers(patcher)
-    return patcher
+    return _taken_over(stock, Kind.MODEL, name, weights, device, again)
 
 
 def _clip(stock: Any, name: str, weights: str, device: torch.device | None, again: Callable[..., Any]) -> OffloadedCLIP:
-    prepare_text_encoder(stock.cond_stage_model, stock.patcher.is_dynamic())
-    return OffloadedCLIP(stock, _taken_over(stock.patcher, Kind.CLIP, name, weights, device, again, torch.float32))
+    return offloaded_clip(stock, _taken_over(stock, Kind.CLIP, name, weights, device, again))
 
 
-def _vae(stock: Any, name: str, device: torch.device | None, again: Callable[..., Any]) -> OffloadedVAE:
-    prepare_vae(stock.first_stage_model)
-    stock.patcher = _taken_over(stock.patcher, Kind.VAE, name, UNENCODED, device, again, stock.vae_dtype)
-    stock.device = stock.patcher.load_device
-    return OffloadedVAE(stock, stock.patcher)
+def _vae(stock: Any, name: str, device: torch.device | None, again: Callable[..., Any]) -> Any:
+    patcher = _taken_over(stock, Kind.VAE, name, UNENCODED, device, again)
+    stock.device = patcher.load_device
+    return recast(stock, OffloadedVAE, patcher)
 
 
 def _taken_over(
-    stock: Any,
-    kind: Kind,
-    name: str,
-    weights: str,
-    device: torch.device | None,
-    again: Callable[..., Any],
-    compute_dtype: torch.dtype | None = None,
+    owner: Any, kind: Kind, name: str, weights: str, device: torch.device | None, again: Callable[..., Any]
 ) -> SpillwayPatcher:
-    model, device, (quantizing, packing) = stock.model, device or stock.load_device, encoding_named(weights)
+    stock, (quantizing, packing) = kind.patcher_of(owner), encoding_named(weights)
+    model, origin = stock.model, origin_of(owner, kind, name)._replace(packing=packing)
     if (missing := missing_share(model)) > _MOST_MISSING:
         raise CheckpointError(
             f"{name} lacks {missing:.0%} of the weights of the model that ComfyUI takes it for. "
             "Check that it is the right file and, for a text encoder, the right type."
         )
-    finish_loading(model, stock.is_dynamic())
-    if quantizing is not None:
-        quantize_model(kind.network_of(model), quantizing, device, name, watched_by_comfyui())
-    model.spillway = OffloadedModel(model, kind, name, device, stock.is_dynamic(), compute_dtype)
-    if packing is not None:
-        pack_model(model.spillway, packing, device, watched_by_comfyui())
-    patcher = SpillwayPatcher(model, device, _HOST)
-    patcher.take_patches_of(stock)
+    finish_loading(model, origin.dynamic, kind is Kind.MODEL and comfy.model_management.force_channels_last())
+    patcher = make_ours(stock, origin)
+    patcher.load_device, patcher.offload_device = device or stock.load_device, _HOST
     patcher.cached_patcher_init = (again, ())
+    if quantizing is not None:
+        quantize_model(kind.network_of(model), quantizing, patcher.load_device, name, watched_by_comfyui())
+    OffloadedModel(patcher, origin)
     return patcher

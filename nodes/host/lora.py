@@ -12,6 +12,8 @@ from comfy.quant_ops import QuantizedTensor
 from comfy.weight_adapter import BOFTAdapter, OFTAdapter, WeightAdapterBase
 
 from .calculation import Calculation
+from .fused_lora import dense, fused_sum
+from .low_rank import Term
 
 
 class Arithmetic(NamedTuple):
@@ -20,6 +22,7 @@ class Arithmetic(NamedTuple):
     weight_dtype: torch.dtype
     product_dtype: torch.dtype
     seed: int
+    rounds_back: bool = True  # To the weight's own type or format.
 
     @classmethod
     def on_the_fly(cls, key: str, compute_dtype: torch.dtype) -> "Arithmetic":
@@ -37,21 +40,25 @@ class Arithmetic(NamedTuple):
 class PatchList:
     """One weight's patches, split into the tensors that travel with it and the rest."""
 
-    def __init__(self, key: str, patches: Sequence[Any], arithmetic: Arithmetic, is_plain: bool) -> None:
-        """`is_plain` says that all are plain LoRAs that fit the weight."""
+    def __init__(self, key: str, patches: Sequence[Any], arithmetic: Arithmetic, terms: Sequence[Term] | None) -> None:
+        """There are `terms` if all are plain LoRAs that fit the weight."""
         self.operands: list[torch.Tensor] = []
-        self._arithmetic = arithmetic
+        self.arithmetic = arithmetic
+        self._terms = terms
         self._patches = list(patches)
-        self._calculation = Calculation(key, arithmetic.product_dtype, is_plain)
+        self._calculation = Calculation(key, arithmetic.product_dtype, is_plain=terms is not None)
         self._with_operands(self._collect)
 
     def apply(self, weight: torch.Tensor, operands: Sequence[torch.Tensor]) -> torch.Tensor:
-        weight_dtype, _, seed = self._arithmetic
-        arrived = iter(operands)
-        values = weight.to(weight_dtype)
-        if isinstance(values, QuantizedTensor):
-            values = values.dequantize()
-        values = self._calculation.run(self._with_operands(lambda _: next(arrived)), values)
+        weight_dtype, product_dtype, seed, rounds_back = self.arithmetic
+        values = None
+        if self._terms is not None and weight_dtype == product_dtype:
+            values = fused_sum(weight, self._terms, operands, weight_dtype)
+        if values is None:
+            arrived = iter(operands)
+            values = self._calculation.run(self._with_operands(lambda _: next(arrived)), dense(weight, weight_dtype))
+        if not rounds_back:
+            return values
         # Seeded rounding keeps, on average, a change that is smaller than one quantization step.
         if isinstance(weight, QuantizedTensor):
             values = weight.requantize_from_float(values, scale="recalculate", stochastic_rounding=seed)

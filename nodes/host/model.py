@@ -1,47 +1,41 @@
-"""A ComfyUI model under the engine. It lives on `patcher.model`, which all clones share."""
+"""A ComfyUI model while the engine has it. It lives on the module, which all clones share, stock ones too."""
 
 import itertools
 import threading
 import weakref
 from collections import Counter
-from enum import Enum
 from typing import Any
 
-import comfy.memory_management
 import comfy.model_management
 import torch
-from comfy.cli_args import args
 
-from ...offload_core import CheckpointError, Scope, offload
-from ...offload_core.encodings.base import Packing
+from ...offload_core import CheckpointError, offload
+from ...offload_core.forwards import READING_PACKAGES
 from ...offload_core.hosted import Hosted
-from ...offload_core.ram.share import HostRam
+from ...offload_core.overrides import NotCopied, PlainState
+from ...offload_core.sizes import MIB
+from . import flags
 from .int8 import shorten_int8_layers
 from .neighbours import SetAside, unload_clones
+from .no_copy import fill_in_and_cast_buffers
+from .origin import Origin
 from .progress import watched_by_comfyui
 from .recipes import RecipeBook
+from .reloading import reloading_if_a_file_changed
 from .settings import Memory, Settings
+from .stock_files import StockFiles
+from .stock_state import Claim, OpSwitches, undo_object_patches, unload_stock
 
-USE_STOCK = "or use a stock loader and no Spillway node for this model."
+WORKING_BYTES = 256 * MIB  # What encoding takes of the device.
+
+READING_PACKAGES.add("comfy")
 
 watchers: set[str] = set()  # The clients that have the panel open.
 
 _ids = itertools.count(1)
 _models: weakref.WeakSet["OffloadedModel"] = weakref.WeakSet()
 _models_lock = threading.Lock()
-_spoilt: Counter[str | None] = Counter()
-
-
-class Kind(Enum):
-    MODEL = "model"
-    CLIP = "clip"
-    VAE = "vae"
-
-    def network_of(self, model: torch.nn.Module) -> torch.nn.Module:
-        return model.get_submodule("diffusion_model" if self is Kind.MODEL else "")
-
-    def patcher_of(self, owner: Any) -> Any:
-        return owner if self is Kind.MODEL else owner.patcher
+_spoilt: Counter[str] = Counter()
 
 
 def offloaded_models() -> list["OffloadedModel"]:
@@ -51,38 +45,48 @@ def offloaded_models() -> list["OffloadedModel"]:
     return sorted(models, key=lambda model: model.engine.last_used, reverse=True)
 
 
-def times_spoilt(name: str | None) -> int:
-    """How many models of this name have had a file change under them. None stands for all from stock loaders."""
+def held_model(module: torch.nn.Module) -> "OffloadedModel | None":
+    return vars(module).get("spillway")
+
+
+def times_spoilt(name: str) -> int:
+    """How many models of this name have had a file change under them."""
     for model in offloaded_models():
-        if (None if model.is_adopted else model.name) == name:
+        if model.name == name:
             model.has_lost_a_file()
     return _spoilt[name]
 
 
-class OffloadedModel:
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        kind: Kind,
-        name: str,
-        device: torch.device,
-        dynamic: bool,
-        compute_dtype: torch.dtype | None,
-    ) -> None:
-        """A diffusion model has no `compute_dtype` of its own, since a patch may change it."""
-        shorten_int8_layers(model)
+class OffloadedModel(NotCopied):
+    def __init__(self, patcher: Any, origin: Origin) -> None:
+        """Takes the module. If that fails, it is as stock had it."""
+        model = patcher.model
         self.id = next(_ids)
-        self.kind = kind
-        self.name = name
-        self.is_adopted = self.unload_was_put_off = self._is_spoilt = False
+        self.kind, self.name = origin.kind, origin.name
+        self.unload_was_put_off = self.is_swapping_clones = self._is_spoilt = False
         self.neighbours: SetAside | None = None  # For the length of a run.
         self.asked_to_free: set[Memory] = set()
-        self._dynamic = dynamic
-        self._compute_dtype = compute_dtype
-        self._packing: Packing | None = None
-        self._patches_id: Any = None
-        self._casts_natively = {name: op.comfy_cast_weights for name, op in _ops(model)}
-        self._start_engine(model, device)
+        self.origin = origin
+        self._model = weakref.ref(model)
+        self._object_patches_backup = patcher.object_patches_backup
+        self._switches = OpSwitches(origin.dynamic)
+        self._files = StockFiles(origin.name, origin.paths)
+        self._claim = Claim(self.give_back)
+        if origin.is_adopted:
+            unload_stock(patcher, origin)
+        fill_in_and_cast_buffers(model, casts=origin.dynamic)
+        self._overrides = [
+            PlainState(model),
+            *shorten_int8_layers(model),
+            *origin.override_methods(model, origin.dynamic),
+        ]
+        try:
+            self._files.move_onto_files(model, flags.may_map_files(), watched_by_comfyui())
+            self._start_engine(patcher)
+        except BaseException:
+            self._leave_module(model, for_stock=origin.is_adopted)
+            raise
+        model.spillway, model.current_weight_patches_uuid = self, self._claim
         with _models_lock:
             _models.add(self)
 
@@ -90,10 +94,26 @@ class OffloadedModel:
     def is_running(self) -> bool:
         return self.neighbours is not None
 
+    def give_back(self, stock_has_loaded: bool = False) -> None:
+        """Leave the module as stock had it, with all that other code has done to it since."""
+        model: Any = self._model()
+        if model is None or held_model(model) is not self:
+            return
+        if not stock_has_loaded:
+            undo_object_patches(model, self._object_patches_backup)
+        self.handle.release()
+        with _models_lock:
+            _models.discard(self)
+        del model.spillway
+        if not stock_has_loaded:
+            self._switches.put_back()
+            model.current_weight_patches_uuid = self._claim.replaced
+        self._leave_module(model, for_stock=True)
+
     def free_as_asked(self) -> None:
         """Safe from any thread. A running model would only load again, so it frees when its run ends."""
         engine = self.engine  # A move to another device releases it, and then puts another in its place.
-        with engine.arbiter.lock:
+        with engine.exclusively():
             asked = set() if self.is_running or engine.is_released else self.asked_to_free.copy()
             if Memory.VRAM in asked:
                 self.handle.free_vram()
@@ -109,12 +129,8 @@ class OffloadedModel:
                 self.engine.require_unchanged_files()
             except CheckpointError:
                 self._is_spoilt = True
-                _spoilt[None if self.is_adopted else self.name] += 1
+                _spoilt[self.name] += 1
         return self._is_spoilt
-
-    def pack(self, packing: Packing, scope: Scope) -> None:
-        self.engine.pack(packing, scope)
-        self._packing = packing
 
     def follow_device(self, patcher: Any) -> None:
         """ComfyUI's Select Device nodes, and other packs, only change a clone's `load_device`."""
@@ -124,76 +140,88 @@ class OffloadedModel:
             unload_clones(patcher)
             patcher.unpatch_model(unpatch_weights=False)
             self.handle.release()
-            self._start_engine(patcher.model, device)
-            if self._packing is not None:
-                self.pack(self._packing, watched_by_comfyui())
+            self._start_engine(patcher)
 
     def load(self, patcher: Any, settings: Settings) -> None:
         """Make the shared model the one that this clone describes."""
-        self.unload_was_put_off = False
+        self.unload_was_put_off = self.is_swapping_clones = False
         if self.neighbours is not None:
             self.neighbours.put_back()
         # Some model patches run a VAE inside the forward, and then load again whatever was loaded.
         if self.engine.is_in_step and patcher.patches_uuid == self._patches_id:
             return
-        self._refuse_patches_on_swapped_layers(patcher)
-        self.use_patches(patcher)
-        reserved = None if args.reserve_vram is None else int(comfy.model_management.extra_reserved_memory())
+        self._use_patches(patcher)
+        patcher.model.current_weight_patches_uuid = self._claim
         ask_host = None if self.neighbours is None else self.neighbours.free_vram
-        self.engine.load(settings.budget, settings.priority, reserved, ask_host)
+        budget = flags.within_flags(settings.budget, self.engine.least_bytes)
+        self.engine.load(budget, settings.priority, flags.reserved_vram(), ask_host)
+
+    def rest(self) -> None:
+        """Between runs, other nodes see the plain module's weights, whatever patches the last run had."""
+        if not self.engine.is_released:
+            self.engine.rest()
 
     def unload(self) -> None:
         self.unload_was_put_off = self.engine.is_in_step
         if not self.unload_was_put_off:
             self.handle.free_vram()
+            self.rest()
 
-    def use_patches(self, patcher: Any) -> None:
-        if patcher.patches_uuid != self._patches_id:
-            self._patches_id = None
-            self._configure_ops(patcher)
-            self._recipes.compute_dtype = self._compute_dtype or patcher.model.get_dtype_inference()
-            stored = self.engine.stored()
-            self.engine.set_recipes(self._recipes.for_patches(stored, patcher.patches, patcher.weight_wrapper_patches))
-            self._patches_id = patcher.patches_uuid
+    def _use_patches(self, patcher: Any) -> None:
+        compute_dtype = self.origin.compute_dtype or patcher.model.get_dtype_inference()
+        patches_id, changes = patcher.patches_uuid, self.engine.take_up_changes()
+        if (state := (patches_id, changes, compute_dtype, patcher.force_cast_weights)) != self._recipes_are_for:
+            self._recipes_are_for = self._patches_id = None
+            self._switches.set_for(patcher)
+            self._set_recipes(patcher, patcher.patches, patcher.weight_wrapper_patches)
+            self._recipes_are_for, self._patches_id = state, patches_id
 
-    def _start_engine(self, model: Any, device: torch.device) -> None:
-        self._recipes = RecipeBook(model, device, self._dynamic, self._compute_dtype or model.get_dtype_inference())
+    def _set_recipes(self, patcher: Any, patches: Any, wrappers: Any) -> None:
+        compute_dtype = self.origin.compute_dtype or patcher.model.get_dtype_inference()
+        book = RecipeBook(patcher.model, self._device, self.origin.dynamic, compute_dtype)
+        self.engine.set_recipes(book.for_patches(self.engine.stored(), patches, wrappers))
+
+    def _start_engine(self, patcher: Any) -> None:
+        model, device = patcher.model, torch.device(patcher.load_device)
         self.handle = offload(model, device, name=self.name, entry=self.kind.network_of(model))
         self.engine = Hosted(self.handle)
-        self.engine.leave_room_for(_ram_of_comfyui)
-        self.engine.time_runs_while(lambda: bool(watchers))
         self._device = device
-        self._patches_id = None
-        self.engine.set_recipes(self._recipes.for_patches(self.engine.stored(), {}, {}))
+        self._recipes_are_for: object = None
+        self._patches_id: object = None
+        try:
+            flags.apply_to(self.engine)
+            self.engine.time_runs_while(lambda: bool(watchers))
+            self.engine.call_before_waking(_Waking(self))
+            self._set_recipes(patcher, {}, {})
+            if self.origin.packing is not None:
+                comfy.model_management.free_memory(WORKING_BYTES, device)
+                self.engine.pack(self.origin.packing, watched_by_comfyui())
+        except BaseException:
+            if held_model(model) is not self:
+                self.handle.release()
+            raise
+        self.rest()
 
-    def _refuse_patches_on_swapped_layers(self, patcher: Any) -> None:
-        if not (patcher.object_patches and patcher.patches):
-            return
-        for path, module in patcher.model.named_modules():
-            for name, _ in module.named_parameters(recurse=False):
-                if f"{path}.{name}" in patcher.patches and not self.engine.serves(module, name):
-                    raise RuntimeError(
-                        f"Another node has replaced {path}, which a LoRA also changes. Spillway cannot "
-                        f"combine the two: leave one out, {USE_STOCK}"
-                    )
+    def _leave_module(self, model: torch.nn.Module, for_stock: bool) -> None:
+        for override in reversed(self._overrides):
+            override.remove()
+        if for_stock:
+            with reloading_if_a_file_changed(self.origin.is_adopted):
+                self._files.move_off_files(model)
 
-    def _configure_ops(self, patcher: Any) -> None:
-        """Set each op's switches as the stock patcher of this ComfyUI would."""
-        for name, op in _ops(patcher.model):
-            op.comfy_cast_weights = self._dynamic or patcher.force_cast_weights or self._casts_natively.get(name, True)
-            op.comfy_force_cast_weights = patcher.force_cast_weights and not self._dynamic
-            op.weight_function = list(patcher.weight_wrapper_patches.get(f"{name}.weight", ()))
-            op.bias_function = list(patcher.weight_wrapper_patches.get(f"{name}.bias", ()))
-            for function in op.weight_function + op.bias_function:
-                if hasattr(function, "move_to"):
-                    function.move_to(device=patcher.load_device)
-
-
-def _ram_of_comfyui() -> HostRam:
-    # Below this headroom ComfyUI drops nodes' outputs, the conditioning among them. Older versions have none.
-    headroom = getattr(comfy.memory_management, "RAM_CACHE_HEADROOM", 0)
-    return HostRam(int(comfy.model_management.TOTAL_PINNED_MEMORY), int(headroom))
+    def give_back_if_stock_has_loaded(self) -> None:
+        """For a pack that has patched a stock clone's model by hand, which compares no id."""
+        model: Any = self._model()
+        if model.current_weight_patches_uuid is not self._claim and model.current_weight_patches_uuid is not None:
+            self.give_back(stock_has_loaded=True)
 
 
-def _ops(model: torch.nn.Module) -> list[tuple[str, Any]]:
-    return [(name, module) for name, module in model.named_modules() if hasattr(module, "comfy_cast_weights")]
+class _Waking:
+    """The engine must not keep its model alive."""
+
+    def __init__(self, model: OffloadedModel) -> None:
+        self._check = weakref.WeakMethod(model.give_back_if_stock_has_loaded)
+
+    def __call__(self) -> None:
+        if (check := self._check()) is not None:
+            check()

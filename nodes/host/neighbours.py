@@ -25,7 +25,7 @@ class SetAside:
     def put_back(self) -> None:
         listed = comfy.model_management.current_loaded_models
         for entry, patcher in self._aside:
-            if any(patcher.is_clone(other.model) for other in listed):  # It has been loaded meanwhile, as a ControlNet.
+            if any(_is_clone(other, patcher) for other in listed):  # It has been loaded meanwhile, as a ControlNet.
                 entry.model_finalizer.detach()
             else:
                 listed.append(entry)
@@ -51,13 +51,17 @@ def make_room_for_controls(patcher: Any, conds: Any, activation_bytes: int) -> N
 
 def unload_clones(patcher: Any) -> None:
     listed = comfy.model_management.current_loaded_models
-    others = [entry for entry in listed if not patcher.is_clone(entry.model)]
-    for device in {entry.device for entry in listed if patcher.is_clone(entry.model)}:
+    others = [entry for entry in listed if not _is_clone(entry, patcher)]
+    for device in {entry.device for entry in listed if _is_clone(entry, patcher)}:
         comfy.model_management.free_memory(1e30, device, keep_loaded=others)
+
+
+def _is_clone(entry: Any, patcher: Any) -> bool:
+    return entry.model is not None and entry.model.model is patcher.model
 
 
 def _can_wait(entry: Any, patcher: Any) -> bool:
     other = entry.model
-    if other is None or entry.device != patcher.load_device or other.is_clone(patcher):
+    if other is None or entry.device != patcher.load_device or _is_clone(entry, patcher):
         return False
-    return hasattr(other.model, "spillway") or bool(other.is_dynamic())
+    return hasattr(type(other), "offloaded") or bool(other.is_dynamic())

@@ -15,6 +15,7 @@ from torch.nn.modules.module import (
 from torch.overrides import TorchFunctionMode
 
 from ...offload_core.file_map import locate
+from ...offload_core.sites import PLAIN_DTYPE_ATTRIBUTE
 
 _LAZY = "_spillway_is_lazy"
 
@@ -61,23 +62,32 @@ def missing_share(model: torch.nn.Module) -> float:
     return float(sum(size for size, is_missing in sizes if is_missing) / max(1, sum(size for size, _ in sizes)))
 
 
-def finish_loading(model: torch.nn.Module, dynamic: bool) -> None:
-    """Do what stock's copying would have done, for the few tensors that cannot simply stay as the file has them."""
+def finish_loading(model: torch.nn.Module, dynamic: bool, channels_last: bool) -> None:
+    """Do what stock's copying would have done, or note it for the tensors that stay as the file has them."""
+    fill_in_and_cast_buffers(model, casts=True)
     with torch.inference_mode(False):
         for module in model.modules():
             for name, parameter in module.named_parameters(recurse=False):
-                if _LAZY in module.__dict__ and not dynamic:  # Stock then leaves it in the file's type.
-                    module.__dict__[f"{name}_comfy_model_dtype"] = parameter.dtype
-                if parameter.is_meta:  # The file lacks it. Stock has warned, and uses zeros.
-                    values = torch.zeros_like(parameter, device="cpu")
-                elif type(parameter) is torch.nn.Parameter and not parameter.is_contiguous():
-                    values = parameter.detach().contiguous()
-                else:
+                if type(parameter) is not torch.nn.Parameter:
                     continue
-                module._parameters[name] = torch.nn.Parameter(values, requires_grad=False)
-            for name, buffer in module.named_buffers(recurse=False):
-                dtype = getattr(module, f"{name}_comfy_model_dtype", buffer.dtype)
-                module._buffers[name] = buffer.to(dtype, copy=locate(buffer) is not None)
+                is_reordered = channels_last and not dynamic and parameter.dim() == 4
+                order = torch.channels_last if is_reordered else torch.contiguous_format
+                parameter.data = parameter.detach().contiguous(memory_format=order)
+                dtype = getattr(module, f"{name}_comfy_model_dtype", None)
+                # Stock leaves a lazy layer in the file's type.
+                if dtype is not None and not dynamic and _LAZY not in module.__dict__:
+                    parameter.__dict__[PLAIN_DTYPE_ATTRIBUTE] = dtype
+
+
+def fill_in_and_cast_buffers(model: torch.nn.Module, casts: bool) -> None:
+    """As stock's loading does, which has warned of what the file lacks. No buffer stays on a file's map."""
+    with torch.inference_mode(False):
+        for module in model.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter.is_meta:
+                    module._parameters[name] = torch.nn.Parameter(torch.zeros_like(parameter, device="cpu"), False)
+            for name, buffer in module.named_buffers(recurse=False) if casts else ():
+                module._buffers[name] = buffer.to(getattr(module, f"{name}_comfy_model_dtype", buffer.dtype), copy=True)
 
 
 @contextlib.contextmanager

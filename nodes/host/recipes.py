@@ -4,14 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import comfy.lora
+import comfy.model_management
+import comfy.ops
 import torch
 from comfy.quant_ops import QuantizedTensor
 
 from ...offload_core.encodings.tensor import EncodedWeight
-from ...offload_core.layout import Layout
+from ...offload_core.hosted import Stored
+from ...offload_core.layout import Layout, is_plain
+from ...offload_core.overrides import Override
 from ...offload_core.recipe import Patch, Recipe
 from .lora import Arithmetic, PatchList, needs_float32
-from .low_rank import low_rank_branch
+from .low_rank import low_rank_branch, low_rank_terms
 
 # Dynamic VRAM loads an op up to this size once, with its patches merged and in the file's own type.
 LARGEST_PRELOADED_OP = 16 * 1024
@@ -20,12 +24,18 @@ _FLOAT_PATCH_TEMPORARIES = 2
 _REQUANTIZING_TEMPORARIES = 5
 
 
+class CastsItself(Override):
+    """An op's method that is given the weight in its file's type."""
+
+
 class _Owner(NamedTuple):
     """What a parameter's recipe needs to know of its module."""
 
     model_dtype: torch.dtype | None
     is_op: bool
     is_large_op: bool
+    multiplies_quantized: bool  # If so, a patched weight must be rounded to its own format again.
+    casts_to_its_input: bool
 
 
 class RecipeBook:
@@ -38,35 +48,41 @@ class RecipeBook:
             parameters = dict(module.named_parameters(recurse=False))
             is_op = hasattr(module, "comfy_cast_weights") and next(module.children(), None) is None
             is_large = is_op and Layout(list(parameters.values())).data_bytes > LARGEST_PRELOADED_OP
+            casts_itself = isinstance(vars(module).get("forward_comfy_cast_weights"), CastsItself)
             for name in parameters:
-                model_dtype = getattr(module, f"{name}_comfy_model_dtype", None)
-                owner = _Owner(model_dtype, is_op, is_large and name in ("weight", "bias"))
-                self._owners[f"{prefix}.{name}" if prefix else name] = owner
+                self._owners[f"{prefix}.{name}" if prefix else name] = _Owner(
+                    None if casts_itself else getattr(module, f"{name}_comfy_model_dtype", None),
+                    is_op,
+                    is_large and name in ("weight", "bias"),
+                    name == "weight" and _multiplies_quantized(module),
+                    is_op and _casts_to_its_input(module),
+                )
 
     def for_patches(
-        self, stored: Mapping[str, torch.Tensor], patches: Mapping[str, Sequence[Any]], wrappers: Mapping[str, Any]
+        self, stored: Mapping[str, Stored], patches: Mapping[str, Sequence[Any]], wrappers: Mapping[str, Any]
     ) -> dict[str, Recipe]:
         resized = {
             key: tuple(shape)
             for key in patches.keys() & stored.keys()
-            if (shape := comfy.lora.calculate_shape(patches[key], stored[key], key)) != stored[key].shape
+            if (shape := comfy.lora.calculate_shape(patches[key], stored[key].tensor, key)) != stored[key].tensor.shape
         }
         resized_ops = {key.rpartition(".")[0] for key in resized}
         recipes = {}
-        for key, tensor in stored.items():
+        for key, (tensor, plain_dtype) in stored.items():
+            own, wrapped = patches.get(key, ()), key in wrappers
             if isinstance(tensor, EncodedWeight):
-                recipes[key] = self._for_encoded(key, tensor, patches.get(key, ()), resized.get(key), key in wrappers)
+                recipes[key] = self._for_encoded(key, tensor, own, resized.get(key), wrapped)
                 continue
             owner = self._owners[key]
             on_the_fly = owner.is_large_op and key.rpartition(".")[0] not in resized_ops
-            keeps_type = isinstance(tensor, QuantizedTensor) or (self._dynamic and owner.is_op and not on_the_fly)
-            dtype = None if keeps_type or owner.model_dtype == tensor.dtype else owner.model_dtype
+            is_cast_on_arrival = self._dynamic and (on_the_fly or not owner.is_op) and is_plain(tensor)
+            model_dtype = (is_cast_on_arrival and owner.model_dtype) or plain_dtype
+            dtype = None if model_dtype == tensor.dtype else model_dtype
             patch = arithmetic = None
-            if patches.get(key):
-                arithmetic = self._arithmetic(key, tensor, dtype or tensor.dtype, patches[key], on_the_fly)
-                is_plain = tensor.dim() == 2 and low_rank_branch(patches[key], tensor.shape) is not None
-                patch = _patch(key, tensor, PatchList(key, patches[key], arithmetic, is_plain), resized.get(key))
-            wrapped = key in wrappers
+            if own:
+                arithmetic = self._arithmetic(key, tensor, model_dtype, own, owner if on_the_fly else None)
+                terms = low_rank_terms(own, tensor.shape) if tensor.dim() == 2 else None
+                patch = _patch(key, tensor, PatchList(key, own, arithmetic, terms), resized.get(key))
             recipes[key] = Recipe(dtype, patch, self._scratch_bytes(tensor, dtype, arithmetic, wrapped), wrapped)
         return recipes
 
@@ -75,23 +91,30 @@ class RecipeBook:
     ) -> Recipe:
         dtype, patch, arithmetic = self.compute_dtype, None, None
         if patches:
-            arithmetic = self._arithmetic(key, tensor, dtype, patches, on_the_fly=True)
-            branch = low_rank_branch(patches, tensor.shape)
-            patch_list = PatchList(key, patches, arithmetic, is_plain=branch is not None)
-            patch = Patch(patch_list.apply, patch_list.operands, branch=branch, shape=new_shape)
-            arithmetic = arithmetic if wrapped or branch is None else None
+            arithmetic = Arithmetic.float32(key) if needs_float32(patches) else Arithmetic.on_the_fly(key, dtype)
+            terms = low_rank_terms(patches, tensor.shape)
+            branch, patch_list = terms and low_rank_branch(terms), PatchList(key, patches, arithmetic, terms)
+            patch = Patch(patch_list.apply, patch_list.operands, branch=branch or None, shape=new_shape)
+            arithmetic = arithmetic if wrapped or not branch else None
         decoded = torch.empty(new_shape or tensor.shape, dtype=dtype, device="meta")
         return Recipe(dtype, patch, self._scratch_bytes(decoded, None, arithmetic, wrapped))
 
     def _arithmetic(
-        self, key: str, tensor: torch.Tensor, dtype: torch.dtype, patches: Sequence[Any], on_the_fly: bool
+        self, key: str, tensor: torch.Tensor, dtype: torch.dtype, patches: Sequence[Any], large_op: _Owner | None
     ) -> Arithmetic:
         if needs_float32(patches):
             return Arithmetic.float32(key)
-        # With dynamic VRAM off, stock requantizes only when it merges.
-        if on_the_fly and (self._dynamic or not _is_quantized(tensor, dtype)):
-            return Arithmetic.on_the_fly(key, dtype if dtype == torch.float32 else self.compute_dtype)
-        return Arithmetic.merged(key, self._device)
+        if large_op is None or streams_nothing_on(self._device):
+            return Arithmetic.merged(key, self._device)
+        if large_op.multiplies_quantized and _is_quantized(tensor, dtype):
+            if not self._dynamic:  # Stock then requantizes only when it merges.
+                return Arithmetic.merged(key, self._device)
+            plain_fp8 = is_plain(tensor) and comfy.model_management.lora_compute_dtype(self._device)
+            return Arithmetic.on_the_fly(key, plain_fp8 or self.compute_dtype)
+        compute_dtype = dtype if dtype == torch.float32 else self.compute_dtype
+        # Stock rounds the sum to the weight's own type only where it is resident. Not to is quicker, and more exact.
+        is_narrower = large_op.casts_to_its_input and (dtype != compute_dtype or not is_plain(tensor))
+        return Arithmetic.on_the_fly(key, compute_dtype)._replace(rounds_back=not is_narrower)
 
     def _scratch_bytes(
         self, tensor: torch.Tensor, cast: torch.dtype | None, arithmetic: Arithmetic | None, wrapped: bool
@@ -101,13 +124,17 @@ class RecipeBook:
         copies_in_layer = (quantized or model_dtype != self.compute_dtype) + wrapped
         bytes_each = (0 if cast is None else cast.itemsize) + copies_in_layer * self.compute_dtype.itemsize
         if arithmetic is not None:
-            temporaries = _REQUANTIZING_TEMPORARIES if quantized else _FLOAT_PATCH_TEMPORARIES
-            temporaries += arithmetic.weight_dtype != model_dtype
+            temporaries = (
+                _REQUANTIZING_TEMPORARIES if quantized and arithmetic.rounds_back else _FLOAT_PATCH_TEMPORARIES
+            )
+            temporaries += arithmetic.rounds_back and arithmetic.weight_dtype != model_dtype
             bytes_each += temporaries * arithmetic.product_dtype.itemsize
         return tensor.numel() * bytes_each
 
 
 def _patch(key: str, tensor: torch.Tensor, patch_list: PatchList, new_shape: tuple[int, ...] | None) -> Patch:
+    if not patch_list.arithmetic.rounds_back:
+        return Patch(patch_list.apply, patch_list.operands, widens_to=patch_list.arithmetic.weight_dtype)
     layout_key = None
     if new_shape is not None:
         layout_key = repr((key, new_shape))
@@ -115,6 +142,23 @@ def _patch(key: str, tensor: torch.Tensor, patch_list: PatchList, new_shape: tup
         # Requantizing may give scales another shape or type than the file's.
         layout_key = repr((Layout([tensor]).parts, tensor.__tensor_flatten__()[1]))
     return Patch(patch_list.apply, patch_list.operands, layout_key)
+
+
+def streams_nothing_on(device: torch.device) -> bool:
+    """There stock loads every model whole, and so always merges."""
+    return device.type == "cpu"
+
+
+def _casts_to_its_input(op: Any) -> bool:
+    """A table's input has no float type. A layer that can be quantized casts whatever its switch says."""
+    return not isinstance(op, torch.nn.Embedding) and bool(op.comfy_cast_weights or hasattr(op, "_full_precision_mm"))
+
+
+def _multiplies_quantized(op: Any) -> bool:
+    if isinstance(op, comfy.ops.fp8_ops.Linear):
+        return True
+    is_decoded = getattr(op, "_full_precision_mm", False) or getattr(op, "comfy_force_cast_weights", False)
+    return getattr(op, "layout_type", None) is not None and not (is_decoded or op.weight_function or op.bias_function)
 
 
 def _is_quantized(tensor: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -1,20 +1,21 @@
 """What a sampler, a text encoder and a VAE have in common: a run under a clone's settings, made of steps."""
 
 import contextlib
-import inspect
 import logging
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import comfy.model_management
 import torch
 
+from ...offload_core.overrides import Override
 from ...offload_core.sizes import format_size
-from .model import OffloadedModel
-from .neighbours import SetAside
+from .capped import Capped
+from .model import OffloadedModel, held_model
+from .neighbours import SetAside, unload_clones
 from .patcher import SpillwayPatcher
 from .progress import watched_by_comfyui
+from .reloading import reloading_if_a_file_changed
 from .settings import Memory
 
 logger = logging.getLogger(__name__)
@@ -25,8 +26,21 @@ after_each_run: list[Callable[[OffloadedModel], None]] = []
 
 
 @contextlib.contextmanager
-def running(patcher: SpillwayPatcher, workload: Hashable, activation_bytes: int) -> Iterator[None]:
+def running(patcher: Any, workload: Hashable, activation_bytes: int) -> Iterator[None]:
     """`workload` is what the activations mostly depend on. Their estimate stands until a step has measured them."""
+    if isinstance(patcher, SpillwayPatcher):
+        with reloading_if_a_file_changed(patcher.origin.is_adopted), _on_engine(patcher, workload, activation_bytes):
+            yield
+        return
+    try:
+        yield
+    finally:
+        if isinstance(patcher, Capped) and patcher.settings.after_use.frees:
+            unload_clones(patcher)
+
+
+@contextlib.contextmanager
+def _on_engine(patcher: SpillwayPatcher, workload: Hashable, activation_bytes: int) -> Iterator[None]:
     offloaded = patcher.offloaded
     if offloaded.is_running:
         yield
@@ -43,6 +57,7 @@ def running(patcher: SpillwayPatcher, workload: Hashable, activation_bytes: int)
         offloaded.asked_to_free |= patcher.settings.after_use.frees
         if offloaded.unload_was_put_off:
             offloaded.asked_to_free.add(Memory.VRAM)
+        offloaded.rest()
         offloaded.free_as_asked()
 
 
@@ -74,22 +89,20 @@ def retrying(offloaded: OffloadedModel, attempt: Callable[[], Result]) -> Result
         logger.info("Spillway: out of memory, so the step runs again with fewer weights resident.")
 
 
-class StepMethod:
-    """Makes one step of a method that ComfyUI calls in place of `forward`. It holds the model weakly."""
+class StepMethod(Override):
+    """Makes one step of a method that ComfyUI calls in place of `forward`."""
 
     def __init__(self, model: torch.nn.Module, name: str, traced: bool = True) -> None:
-        self._model = weakref.ref(model)
-        self._method = getattr(type(model), name)
+        super().__init__(model, name)
         self._traced = traced
-        self.__signature__ = inspect.signature(getattr(model, name))
-        model.__dict__[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self._model()
-        offloaded = model.spillway
-
         def call() -> Any:
             # Some encoders pop entries from their tokens, and a second attempt needs them too.
-            return self._method(model, *(dict(each) if type(each) is dict else each for each in args), **kwargs)
+            return self.call_original(tuple(dict(each) if type(each) is dict else each for each in args), kwargs)
 
+        if held := held_model(self.module):
+            held.give_back_if_stock_has_loaded()
+        if (offloaded := held_model(self.module)) is None:
+            return call()
         return retrying(offloaded, lambda: offloaded.engine.call_as_step(call, self._traced))

@@ -7,7 +7,7 @@ import torch
 from comfy.patcher_extension import WrappersMP
 
 from .conds import conds_on_device
-from .model import OffloadedModel
+from .model import held_model
 from .neighbours import make_room_for_controls
 from .patcher import SpillwayPatcher
 from .runs import retrying, running
@@ -15,7 +15,7 @@ from .runs import retrying, running
 _WRAPPER_KEY = "spillway"
 
 
-def add_sampling_wrappers(patcher: SpillwayPatcher) -> None:
+def add_sampling_wrappers(patcher: Any) -> None:
     """They come first, and so enclose those of other nodes."""
     for kind, wrapper in {
         WrappersMP.OUTER_SAMPLE: _sample_as_one_run,
@@ -29,6 +29,9 @@ def add_sampling_wrappers(patcher: SpillwayPatcher) -> None:
 def _sample_as_one_run(executor: Any, noise: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     guider = executor.class_obj
     patcher = guider.model_patcher
+    if not isinstance(patcher, SpillwayPatcher):
+        with running(patcher, None, 0):
+            return executor(noise, *args, **kwargs)
     # Guess high: the first step copies every weight wherever it goes, and the second corrects the guess.
     conds_batched = 1 if getattr(guider, "cfg", None) == 1 else 2
     batched_shape = (conds_batched * noise.shape[0], *noise.shape[1:])
@@ -52,21 +55,16 @@ def _send_conds_once(executor: Any, guider: Any, *args: Any, **kwargs: Any) -> A
         guider.conds = on_host
 
 
-def _offloaded(model: Any) -> OffloadedModel | None:
-    """A guider may run a second, stock model under our model's wrappers."""
-    return getattr(model, "spillway", None)
-
-
 def _apply_as_one_step(executor: Any, *args: Any, **kwargs: Any) -> Any:
     """The network's own forward opens a step too, but a model patch may have replaced it."""
-    offloaded = _offloaded(executor.class_obj)
+    offloaded = held_model(executor.class_obj)  # A guider may run a second, stock model under our model's wrappers.
     with offloaded.engine.step() if offloaded else contextlib.nullcontext():
         return executor(*args, **kwargs)
 
 
 def _retry_when_out_of_memory(executor: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """Start again from the conds: blocks change their inputs in place, and a UNet consumes its ControlNet's."""
-    offloaded = _offloaded(model)
+    offloaded = held_model(model)
     if offloaded is None:
         return executor(model, *args, **kwargs)
     return retrying(offloaded, lambda: executor(model, *args, **kwargs))

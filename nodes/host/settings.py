@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 
 from ...offload_core.allowance import Budget
 from ...offload_core.arbiter import Priority
+
+_SETTINGS_KEY = "spillway"
 
 
 class Memory(Enum):
@@ -27,3 +30,15 @@ class Settings:
     budget: Budget = field(default_factory=Budget)
     priority: Priority = Priority.normal
     after_use: AfterUse = AfterUse.KEEP
+
+
+class HasSettings:
+    """For a patcher. Its clones copy its attachments, and none of its own attributes."""
+
+    @property
+    def settings(self: Any) -> Settings:
+        return self.get_attachment(_SETTINGS_KEY) or Settings()
+
+    @settings.setter
+    def settings(self: Any, settings: Settings) -> None:
+        self.set_attachments(_SETTINGS_KEY, settings)

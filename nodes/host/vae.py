@@ -7,6 +7,7 @@ from typing import Any
 import comfy.sd
 import torch
 
+from ...offload_core.overrides import Override
 from .patcher import SpillwayPatcher
 from .runs import StepMethod, running
 
@@ -14,16 +15,12 @@ from .runs import StepMethod, running
 _TILED_SHARE = 0.25
 
 
-def prepare_vae(model: torch.nn.Module) -> None:
-    for name in ("decode", "encode", "decode_tiled", "encode_tiled"):
-        if hasattr(type(model), name):
-            StepMethod(model, name)
+def override_vae_methods(model: torch.nn.Module, dynamic: bool) -> list[Override]:
+    names = ("decode", "encode", "decode_tiled", "encode_tiled")
+    return [StepMethod(model, name) for name in names if hasattr(type(model), name)]
 
 
 class OffloadedVAE(comfy.sd.VAE):
-    def __init__(self, like: Any, patcher: SpillwayPatcher) -> None:
-        self.__dict__.update(vars(like), patcher=patcher, first_stage_model=patcher.model)
-
     def decode(self, samples_in: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         with self._running("decode", samples_in.shape, self._bytes_to_decode(samples_in)):
             return super().decode(samples_in, *args, **kwargs)
@@ -43,7 +40,8 @@ class OffloadedVAE(comfy.sd.VAE):
             return super().encode_tiled(pixel_samples, *args, **kwargs)
 
     def get_sd(self) -> dict[str, torch.Tensor]:
-        state: dict[str, torch.Tensor] = self.patcher.model_state_dict_for_saving()
+        is_ours = isinstance(self.patcher, SpillwayPatcher)
+        state: dict[str, torch.Tensor] = self.patcher.model_state_dict_for_saving() if is_ours else super().get_sd()
         return state
 
     def _running(self, task: str, shape: torch.Size, guess: float) -> contextlib.AbstractContextManager[None]:

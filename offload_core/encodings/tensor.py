@@ -1,18 +1,16 @@
 """An encoded weight as a tensor: `linear` runs on its parts, and every other op gets the decoded values."""
 
-from collections import deque
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from ..recipe import Patch, Recipe
-from ..subclassing import ALIASING_OPS, ServesCopies, written_tensors
+from ..subclassing import ALIASING_OPS, ServesCopies, keep_exposed, mark_as_parameter, written_tensors
 from .base import Encoding, Parts, Shape
 
 _OPERAND = "operand_"
-# An address that was handed out must stay valid for the kernel that it was asked for.
-_exposed_lately: deque[torch.Tensor] = deque(maxlen=4)
+_CANNOT_BE_CHANGED = "A quantized weight cannot be changed in place. Change it before quantizing."
 
 
 class Form(NamedTuple):
@@ -45,7 +43,7 @@ class EncodedWeight(ServesCopies):
     dtype = property(lambda self: self.form.dtype)
 
     def as_parameter(self) -> "EncodedWeight":
-        self.__dict__["_is_param"] = True  # What nn.Parameter does for a tensor subclass, less its detach.
+        mark_as_parameter(self)
         return self
 
     def following(self, recipe: Recipe) -> "EncodedWeight":
@@ -90,7 +88,7 @@ class EncodedWeight(ServesCopies):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if any(isinstance(each, cls) for each in written_tensors(func, args, kwargs)):
-            raise RuntimeError("A quantized weight cannot be changed in place. Change it before quantizing.")
+            raise RuntimeError(_CANNOT_BE_CHANGED)
         if not func.is_view:
             args, kwargs = tree_map_only(cls, cls.decoded, (args, kwargs))
             return func(*args, **kwargs)
@@ -109,8 +107,11 @@ class EncodedWeight(ServesCopies):
         return self.decoded()
 
     def _exposed(self) -> torch.Tensor:
-        _exposed_lately.append(values := self.decoded())
+        keep_exposed(next(iter(self.parts.values())), values := self.decoded())
         return values
+
+    def _assign(self, values: torch.Tensor) -> None:
+        raise RuntimeError(_CANNOT_BE_CHANGED)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return _parameter(self.form, {name: part.clone() for name, part in self.parts.items()})

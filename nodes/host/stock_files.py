@@ -1,0 +1,206 @@
+"""Moves a stock-loaded module's weights onto maps of their files, and back.
+
+With dynamic VRAM, stock has left them on a read-only map of its own, and says where. Without, it has copied them to
+RAM, where any node may have changed them. Such a weight goes to a file only if it equals a tensor there, to the bit.
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...offload_core import CheckpointError, Scope
+from ...offload_core.checkpoint import open_checkpoint
+from ...offload_core.file_map import FileMap, FileSpan, locate
+from ...offload_core.layout import have_equal_bytes, is_plain, plain_parts, raw_bytes, with_parts
+from ...offload_core.sites import PLAIN_DTYPE_ATTRIBUTE
+from ...offload_core.subclassing import mark_as_parameter
+from ...offload_core.watched import set_data
+
+_SAMPLE_VALUES = 32
+_VALUES_COMPARED_AT_ONCE = 1 << 22
+_WORKERS = min(8, os.cpu_count() or 1)
+
+
+class StockFiles:
+    def __init__(self, name: str, paths: Sequence[str]) -> None:
+        self._name = name
+        self._paths = paths
+        self._maps: dict[int, FileMap] = {}  # By stock's handle of the file.
+        self._stocks_own: dict[tuple[int, int], torch.Tensor] = {}  # By the id of our map, and the offset.
+
+    def move_onto_files(self, model: torch.nn.Module, may_map: bool, scope: Scope) -> None:
+        _change_parameters(model, self._on_our_map)
+        copies = [each for each in model.parameters() if each.dim() > 1 and not _is_on_file(each)]
+        if may_map and copies and (index := _Index(self._paths)):
+            workers = ThreadPoolExecutor(_WORKERS, "spillway-compare")
+            try:
+                found = {}
+                for parameter, on_file in zip(copies, workers.map(index.find, copies), strict=True):
+                    found[id(parameter)] = on_file
+                    scope.advance(len(found), len(copies))
+            finally:
+                workers.shutdown(cancel_futures=True)
+            index.require_unchanged()
+            _change_parameters(model, lambda each: found.get(id(each), each))
+
+    def move_off_files(self, model: torch.nn.Module) -> None:
+        """Leave each weight where stock had it: on stock's map, or in RAM where it can be written."""
+        _change_parameters(model, self._as_stock_had_it)
+        for parameter in model.parameters():
+            parameter.__dict__.pop(PLAIN_DTYPE_ATTRIBUTE, None)
+
+    def _on_our_map(self, parameter: torch.Tensor) -> torch.Tensor:
+        def mapped(part: torch.Tensor) -> torch.Tensor:
+            place = getattr(part.untyped_storage(), "_comfy_tensor_file_slice", None)
+            if place is None or not isinstance(place.file_ref, int):
+                return part
+            if place.file_ref not in self._maps:
+                self._maps[place.file_ref] = self._map_of(place.file_ref)
+            file_map = self._maps[place.file_ref]
+            if place.offset + place.size > len(file_map):
+                raise CheckpointError(f"{self._name} has been cut short since it was loaded. Queue the job again.")
+            flat = file_map.tensor(place.offset, part.dtype, (place.size // part.itemsize,))
+            ours = flat.as_strided(part.shape, part.stride(), part.storage_offset()).detach()
+            self._stocks_own[id(file_map), ours.data_ptr() - file_map.address] = part.detach()
+            return ours
+
+        return _with_changed_parts(parameter, mapped)
+
+    def _as_stock_had_it(self, parameter: torch.Tensor) -> torch.Tensor:
+        dtype = parameter.__dict__.get(PLAIN_DTYPE_ATTRIBUTE)
+
+        def unmapped(part: torch.Tensor) -> torch.Tensor:
+            span = _place_in_model_file(part)
+            if span is None:
+                return part if dtype is None else part.detach().to(dtype)
+            values = self._stocks_own.get((id(span.file_map), span.offset))
+            values = part.detach().to(dtype or part.dtype, copy=True) if values is None else values
+            span.file_map.require_unchanged()
+            return values
+
+        return _with_changed_parts(parameter, unmapped)
+
+    def _map_of(self, handle: int) -> FileMap:
+        """By the handle, since the path may lead to another file by now."""
+        with open(_descriptor_for(handle), "rb") as file:
+            opened = os.fstat(file.fileno())
+            same = (each for each in map(Path, self._paths) if each.exists() and os.path.samestat(each.stat(), opened))
+            if not opened.st_size:
+                raise CheckpointError(f"{self._name} has been emptied since it was loaded. Queue the job again.")
+            return FileMap.of(file, next(same, Path(self._name)), replaceable=True)
+
+
+def files_named_by(patcher: Any) -> tuple[str, ...]:
+    """Among the arguments that its loader recorded, whoever wrote that loader."""
+    _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
+    values = [each for value in arguments for each in (value if isinstance(value, list | tuple) else [value])]
+    return tuple(os.fspath(each) for each in values if isinstance(each, str | Path) and os.path.isfile(each))  # noqa: PTH113
+
+
+class _Index:
+    """Finds a tensor in files by its shape and its first values, since loaders rename keys as they like."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._by_shape: dict[torch.Size, list[torch.Tensor]] = {}
+        self._by_sample: dict[tuple[torch.Size, torch.dtype], dict[bytes, list[torch.Tensor]]] = {}
+        self._files: set[FileMap] = set()
+        for path in paths:
+            with contextlib.suppress(CheckpointError, OSError):  # Its weights then stay in RAM.
+                for tensor in open_checkpoint(path, replaceable=True).tensors.values():
+                    if tensor.dim() > 1 and (span := locate(tensor)):
+                        self._by_shape.setdefault(tensor.shape, []).append(tensor)
+                        self._files.add(span.file_map)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_shape)
+
+    def find(self, parameter: torch.Tensor) -> torch.Tensor:
+        """The parameter itself, if no file has it. A quantized one's parts must be there in their own type."""
+        with torch.no_grad():
+            return _with_changed_parts(parameter, lambda part: self._find_part(part, may_cast=is_plain(parameter)))
+
+    def require_unchanged(self) -> None:
+        for file_map in self._files:
+            file_map.require_unchanged()
+
+    def _find_part(self, part: torch.Tensor, may_cast: bool) -> torch.Tensor:
+        if part.shape not in self._by_shape or not part.is_contiguous():
+            return part
+        if (key := (part.shape, part.dtype)) not in self._by_sample:
+            samples: dict[bytes, list[torch.Tensor]] = {}
+            for tensor in self._by_shape[part.shape]:
+                if tensor.dtype == part.dtype or (tensor.is_floating_point() and part.is_floating_point()):
+                    samples.setdefault(_sample(tensor, part.dtype), []).append(tensor)
+            self._by_sample[key] = samples
+        for tensor in self._by_sample[key].get(_sample(part, part.dtype), ()):
+            pairs = zip(_chunks(tensor), _chunks(part), strict=True)
+            if (may_cast or tensor.dtype == part.dtype) and all(
+                have_equal_bytes(stored.to(held.device).to(held.dtype), held) for stored, held in pairs
+            ):
+                return tensor
+        return part
+
+
+def _sample(tensor: torch.Tensor, dtype: torch.dtype) -> bytes:
+    return raw_bytes(tensor.detach().view(-1)[:_SAMPLE_VALUES].to("cpu", dtype)).numpy().tobytes()
+
+
+def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    yield from tensor.detach().view(-1).split(_VALUES_COMPARED_AT_ONCE)
+
+
+def _place_in_model_file(part: torch.Tensor) -> FileSpan | None:
+    """A spill file's tensors can be written, and may stay where they are."""
+    span = locate(part) if part.device.type == "cpu" else None
+    return span if span is not None and memoryview(span.file_map).readonly else None
+
+
+def _is_on_file(parameter: torch.Tensor) -> bool:
+    return any(part.device.type == "cpu" and locate(part) for part in plain_parts(parameter))
+
+
+def _with_changed_parts(parameter: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """The parameter itself, if no part changes."""
+    before = plain_parts(parameter)
+    after = [*map(change, before)]
+    if all(new is old for new, old in zip(after, before, strict=True)):
+        return parameter
+    if is_plain(parameter):
+        return after[0]
+    remaining = iter(after)
+    with torch.inference_mode(not parameter.requires_grad):  # As stock's loaders make it.
+        return with_parts(parameter, lambda _: next(remaining))
+
+
+def _change_parameters(model: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """A plain parameter stays the same object, since other packs may hold it."""
+    replaced: dict[int, Any] = {}
+    parameters = list(model.parameters())
+    for parameter in parameters:
+        with torch.inference_mode(parameter.is_inference()):
+            if (values := change(parameter)) is parameter:
+                continue
+            if is_plain(parameter):
+                parameter.__dict__.setdefault(PLAIN_DTYPE_ATTRIBUTE, parameter.dtype)
+                set_data(parameter, values)
+            else:
+                mark_as_parameter(replaced.setdefault(id(parameter), values))
+    for table in (module._parameters for module in model.modules()):
+        table.update({name: replaced[id(each)] for name, each in table.items() if id(each) in replaced})
+
+
+def _descriptor_for(handle: int) -> int:
+    if sys.platform == "win32":
+        import _winapi
+        import msvcrt
+
+        process = _winapi.GetCurrentProcess()
+        own = _winapi.DuplicateHandle(process, handle, process, 0, False, _winapi.DUPLICATE_SAME_ACCESS)
+        return msvcrt.open_osfhandle(own, os.O_RDONLY)
+    return os.dup(handle)

@@ -1,0 +1,83 @@
+"""What stock patchers keep on a module that they share with ours."""
+
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import comfy.utils
+import torch
+
+from ...offload_core.overrides import NotCopied
+from .neighbours import unload_clones
+from .origin import Origin
+
+# What clones of one model share, beside the model.
+SHARED_BY_CLONES = ("backup", "backup_buffers", "object_patches_backup", "pinned", "hook_backup")
+_SWITCHES = ("comfy_cast_weights", "comfy_force_cast_weights", "weight_function", "bias_function")
+# An op's place in dynamic VRAM. With it, the op would fetch its weight by itself.
+_ADDRESS = "_v"
+
+
+def unload_stock(patcher: Any, origin: Origin) -> None:
+    """Take off the module whatever the stock clone that ran last has put on it."""
+    unload_clones(patcher)
+    stock = origin.stock_class(patcher.model, patcher.load_device, patcher.offload_device, size=1)
+    vars(stock).update({name: vars(patcher)[name] for name in SHARED_BY_CLONES if name in vars(patcher)})
+    stock.unpatch_model(patcher.offload_device, unpatch_weights=True)
+
+
+def undo_object_patches(model: torch.nn.Module, backup: dict[str, Any]) -> None:
+    for key, value in backup.items():
+        comfy.utils.set_attr(model, key, value)
+    backup.clear()
+
+
+class OpSwitches:
+    """Sets each op's switches as the stock patcher of this ComfyUI would, and later puts back what they were."""
+
+    def __init__(self, dynamic: bool) -> None:
+        self._dynamic = dynamic
+        self._before: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+    def set_for(self, patcher: Any) -> None:
+        for name, op in patcher.model.named_modules():
+            if not hasattr(op, "comfy_cast_weights"):
+                continue
+            if op not in self._before:
+                self._before[op] = {key: vars(op)[key] for key in (*_SWITCHES, _ADDRESS) if key in vars(op)}
+                vars(op).pop(_ADDRESS, None)
+            casts = self._before[op].get("comfy_cast_weights", getattr(type(op), "comfy_cast_weights", False))
+            op.comfy_cast_weights = self._dynamic or patcher.force_cast_weights or casts
+            op.comfy_force_cast_weights = patcher.force_cast_weights and not self._dynamic
+            op.weight_function = list(patcher.weight_wrapper_patches.get(f"{name}.weight", ()))
+            op.bias_function = list(patcher.weight_wrapper_patches.get(f"{name}.bias", ()))
+            for function in op.weight_function + op.bias_function:
+                if hasattr(function, "move_to"):
+                    function.move_to(device=patcher.load_device)
+
+    def put_back(self) -> None:
+        for op, before in self._before.items():
+            for key in _SWITCHES:
+                vars(op).pop(key, None)
+            # Lists of its own: stock extends them, and the class's are every op's.
+            vars(op).update({"weight_function": [], "bias_function": []} | before)
+
+
+class Claim(NotCopied):
+    """Stands in the module's `current_weight_patches_uuid` while the engine has it.
+
+    Nothing else tells us that a stock clone is about to load. The first thing that one does is to compare this with its
+    own id, to learn whether the module still has its patches.
+    """
+
+    def __init__(self, give_back: Callable[[], None]) -> None:
+        self.replaced = uuid.uuid4()  # No clone's, so that stock then patches afresh.
+        self._give_back = weakref.WeakMethod(give_back)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, uuid.UUID) and (give_back := self._give_back()) is not None:
+            give_back()
+        return other is self
+
+    __hash__ = object.__hash__

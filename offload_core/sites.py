@@ -1,0 +1,266 @@
+"""The places in a module that hold its parameters: what the engine shows there, and what other code has put there."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from .layout import Layout, plain_parts, with_parts
+from .placeholder import Lender, Placeholder, placeholder_for, whole_weight_of
+from .ram.share import fits_in_ram
+from .scope import Scope
+from .sizes import Size
+from .spill import spilled
+from .watched import Forwarding, forward_to, set_data, stop_forwarding
+from .weight import Weight
+
+# On a parameter that is mapped from a file in another type than the module's own.
+PLAIN_DTYPE_ATTRIBUTE = "_spillway_plain_dtype"
+
+TensorTable = dict[str, Any]  # A module's `_parameters` or `_buffers`. Unlike the module, it leads to no cycle.
+
+
+class Site(NamedTuple):
+    table: TensorTable
+    name: str
+
+
+def plug_in(tensors: Iterable[tuple[Site, torch.Tensor]]) -> None:
+    for (table, name), tensor in tensors:
+        table[name] = tensor
+
+
+class Sites:
+    """Iterates over the weights. At work, a site shows its weight's placeholder or, of a small one, the loaded copy.
+
+    At rest it shows a placeholder of the plain module's values, whatever patches the last run had.
+    """
+
+    def __init__(self, device: torch.device, lender: "weakref.ref[Lender]") -> None:
+        self.at_rest = False
+        self.weight_at: dict[tuple[int, str], Weight] = {}
+        self.placeholders: dict[Weight, torch.Tensor] = {}
+        self.loaded: dict[Weight, torch.Tensor] = {}
+        self.by_placeholder: dict[int, Weight] = {}  # By its id.
+        self._device = device
+        self._lender = lender
+        self._sites: dict[Weight, list[Site]] = {}
+        self._shown: dict[Weight, torch.Tensor] = {}
+        self._resting: dict[Weight, torch.Tensor] = {}
+        self._originals: weakref.WeakKeyDictionary[Weight, weakref.ref[torch.Tensor]] = weakref.WeakKeyDictionary()
+        self._versions: dict[Weight, int] = {}
+        self._put_aside: list[tuple[Site, torch.Tensor]] = []
+        self._ever_seen: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self._modules: list[weakref.ref[torch.nn.Module]] = []
+        self._tables: list[TensorTable] = []
+        self._contents: list[int] = []
+        self._children: list[int] | None = None
+        self._positions: dict[tuple[int, str], int] = {}
+
+    def __iter__(self) -> Iterator[Weight]:
+        return iter(self._sites)
+
+    def __contains__(self, weight: Weight) -> bool:
+        return weight in self._sites
+
+    def have_been_rearranged(self) -> bool:
+        """Whether other code has added, removed or replaced a parameter or a module. Every step asks."""
+        contents = [*map(id, itertools.chain.from_iterable(map(dict.values, self._tables)))]
+        return contents != self._contents or self._ids_of_children() != self._children
+
+    def changed_behind_our_back(self) -> list[Weight]:
+        """Through a tensor that shares the host's memory, or by `requires_grad_`. Every step asks."""
+        changed = [weight for weight, version in self._versions.items() if weight.stored._version != version]
+        for weight in [each for each, shown in self._shown.items() if shown.requires_grad != each.stored.requires_grad]:
+            with torch.inference_mode(weight.stored.is_inference()):
+                weight.stored.requires_grad_(self._shown[weight].requires_grad)
+            changed.append(weight)
+        return changed
+
+    def survey(self, root: torch.nn.Module, ram: Size, scope: Scope) -> None:
+        """Find the module's weights, keeping those that are known. Nothing is shown of new ones until `renew`."""
+        known = {id(shown): weight for weight, shown in self._shown.items()}
+        found = [(name, site, site.table[site.name]) for name, site in _walk(root)]
+        for _, _, tensor in found:
+            if id(tensor) not in known and (weight := whole_weight_of(tensor, self._lender)):
+                known[id(tensor)] = weight
+        new = {id(tensor): tensor for _, _, tensor in found if id(tensor) not in known and _has_values(tensor)}
+        on_host, sites, weight_at = _on_host(list(new.values()), ram, scope), dict[Weight, list[Site]](), {}
+        for name, site, tensor in found:
+            if id(tensor) in new and id(tensor) not in known:
+                known[id(tensor)] = self._new_weight(name, tensor, on_host[id(tensor)])
+            if weight := known.get(id(tensor)):
+                weight_at[id(site.table), site.name] = weight
+                sites.setdefault(weight, []).append(site)
+                earlier = self.weight_at.get((id(site.table), site.name), weight)
+                if earlier is not weight and earlier.recipe.patch is not None and not self.at_rest:
+                    self._put_aside.append((site, self._resting_placeholder(earlier)))
+        for weight in self._sites.keys() - sites.keys():
+            self.loaded.pop(weight, None)
+            self.show(weight)
+            self.by_placeholder.pop(id(self.placeholders.pop(weight)), None)
+            for each in (self._shown, self._resting, self._versions):
+                each.pop(weight, None)
+        self._sites, self.weight_at = sites, weight_at
+        self._remember_arrangement(root)
+
+    def renew(self, weight: Weight, make: Callable[[], torch.Tensor]) -> None:
+        """Call for a new weight, and after its values or its recipe have changed. `make` makes a placeholder."""
+        for placeholders in (self.placeholders, self._resting):
+            if isinstance(kept := placeholders.get(weight), Placeholder) and len(weight.served.parts) == 1:
+                kept.follow_layout()
+                kept.requires_grad_(weight.stored.requires_grad)
+            elif kept is not None:
+                self.by_placeholder.pop(id(placeholders.pop(weight)), None)
+        if weight not in self.placeholders:
+            self.placeholders[weight] = make()
+            self.by_placeholder[id(self.placeholders[weight])] = weight
+        self.follow_move(weight)
+        self._put(weight, self._to_show(weight), self._sites[weight])
+
+    def follow_move(self, weight: Weight) -> None:
+        self._versions.pop(weight, None)
+        if weight.is_private and not weight.stored.is_inference():
+            self._versions[weight] = weight.stored._version
+        if (original := self._own_original(weight)) is not None:
+            set_data(original, weight.stored)  # Which lets go of the memory that it had.
+            forward_to(original, self._resting_placeholder(weight))
+
+    def show(self, weight: Weight) -> None:
+        """Leaves alone a site where other code has put something else."""
+        before, tensor = self._shown[weight], self._to_show(weight)
+        if tensor.requires_grad != before.requires_grad:
+            tensor.requires_grad_(before.requires_grad)
+        self._put(weight, tensor, [site for site in self._sites[weight] if site.table.get(site.name) is before])
+
+    def set_resting(self, at_rest: bool) -> None:
+        if at_rest != self.at_rest:
+            self.at_rest = at_rest
+            for weight in self._sites:
+                self.show(weight)
+            # As on a plain module, what took the place of a patched weight goes with the patch.
+            plug_in(reversed(self._put_aside))
+            self._put_aside.clear()
+
+    def give_back(self) -> None:
+        """Put real tensors in place of all our placeholders, in the modules that have left the model too."""
+        plug_in(reversed(self._put_aside))
+        known = {id(shown): weight for weight, shown in self._shown.items()}
+        parameters: dict[Weight, torch.Tensor] = {}
+
+        def parameter_of(weight: Weight) -> torch.Tensor:
+            if weight not in parameters:
+                parameters[weight] = self._plain_parameter(weight)
+            return parameters[weight]
+
+        for table in [module._parameters for module in self._ever_seen]:
+            for name, tensor in [*table.items()]:
+                if tensor is None:
+                    continue
+                if weight := known.get(id(tensor)) or whole_weight_of(tensor, self._lender):
+                    table[name] = parameter_of(weight)  # type: ignore[assignment]
+                elif isinstance(tensor, Placeholder) and tensor._lender is self._lender:
+                    view = tensor.view_of(plain_parts(tensor._weight.stored)[tensor._index])
+                    table[name] = torch.nn.Parameter(view, tensor.requires_grad)
+        for weight in [*self._originals]:
+            parameter_of(weight)
+        for weight, held in self.loaded.items():  # Other code still has these.
+            if len(weight.served.parts) == 1:
+                set_data(held, weight.stored)
+        for each in (self.loaded, self._shown, self.placeholders, self._resting):
+            each.clear()
+
+    def _new_weight(self, name: str, parameter: torch.Tensor, on_host: torch.Tensor) -> Weight:
+        if type(parameter) not in (torch.nn.Parameter, Forwarding):
+            return Weight(name, on_host, self._device)
+        with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(on_host.is_inference()):
+            stored = torch.Tensor._make_subclass(torch.nn.Parameter, on_host.detach(), parameter.requires_grad)
+            stored.__dict__.update({key: value for key, value in vars(parameter).items() if key != "target"})
+            stored.grad = parameter.grad if on_host is parameter else None
+        weight = Weight(name, stored, self._device)
+        weight.plain_dtype = stored.__dict__.get(PLAIN_DTYPE_ATTRIBUTE, stored.dtype)
+        self._originals[weight] = weakref.ref(parameter)  # If nobody else keeps it, nobody can tell it from `stored`.
+        return weight
+
+    def _own_original(self, weight: Weight) -> torch.Tensor | None:
+        """None too for one that a second offloaded module shares, if that had it first."""
+        original = (reference := self._originals.get(weight)) and reference()
+        is_anothers = isinstance(original, Forwarding) and whole_weight_of(original, self._lender) is None
+        return None if is_anothers else original
+
+    def _plain_parameter(self, weight: Weight) -> torch.Tensor:
+        weight.take_up_write()
+        parameter, original = weight.stored, self._own_original(weight)
+        self._originals.pop(weight, None)
+        with torch.inference_mode(parameter.is_inference()):
+            if original is not None:
+                stop_forwarding(original)
+                set_data(original, parameter)
+                parameter = original.requires_grad_(parameter.requires_grad)
+            elif not isinstance(parameter, torch.nn.Parameter):
+                parameter = torch.nn.Parameter(parameter, parameter.requires_grad)
+        parameter.__dict__.pop(PLAIN_DTYPE_ATTRIBUTE, None)
+        if weight.plain_dtype != parameter.dtype:
+            parameter.__dict__[PLAIN_DTYPE_ATTRIBUTE] = weight.plain_dtype
+        weight.move_to(parameter)
+        return parameter
+
+    def _to_show(self, weight: Weight) -> torch.Tensor:
+        return self._resting_placeholder(weight) if self.at_rest else self.loaded.get(weight, self.placeholders[weight])
+
+    def _resting_placeholder(self, weight: Weight) -> torch.Tensor:
+        if weight not in self._resting:
+            self._resting[weight] = placeholder_for(weight, self._lender, at_rest=True)
+        return self._resting[weight]
+
+    def _put(self, weight: Weight, tensor: torch.Tensor, sites: Iterable[Site]) -> None:
+        self._shown[weight] = tensor
+        for table, name in sites:
+            table[name] = tensor
+            self._contents[self._positions[id(table), name]] = id(tensor)
+
+    def _remember_arrangement(self, root: torch.nn.Module) -> None:
+        modules = [*root.modules()]
+        self._ever_seen.update(modules)
+        self._modules, self._tables = [*map(weakref.ref, modules)], [module._parameters for module in modules]
+        self._contents = [id(tensor) for table in self._tables for tensor in table.values()]
+        keys = ((id(table), name) for table in self._tables for name in table)
+        self._positions, self._children = dict(zip(keys, itertools.count())), self._ids_of_children()
+
+    def _ids_of_children(self) -> list[int] | None:
+        """None if a module is gone, since another may have its id now."""
+        try:
+            return [id(child) for module in self._modules for child in module()._modules.values()]  # type: ignore[union-attr]
+        except AttributeError:
+            return None
+
+
+def _walk(root: torch.nn.Module) -> Iterator[tuple[str, Site]]:
+    for prefix, module in root.named_modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                yield f"{prefix}.{name}" if prefix else name, Site(module._parameters, name)
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    """One that has not, such as another model's placeholder, is left where it is."""
+    is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
+    return is_dense and not any(isinstance(part, Placeholder) for part in plain_parts(tensor))
+
+
+def _on_host(parameters: list[torch.Tensor], ram: Size, scope: Scope) -> dict[int, torch.Tensor]:
+    """Each parameter by its identity or, for one on a device, a copy: in RAM if they all fit, else in a file."""
+    elsewhere = [parameter for parameter in parameters if parameter.device.type != "cpu"]
+    if fits_in_ram(Layout(elsewhere).data_bytes, ram):
+        copies: list[torch.Tensor] = []
+        for each in elsewhere:
+            scope.checkpoint()
+            with torch.inference_mode(each.is_inference()):
+                copies.append(
+                    torch.nn.Parameter(with_parts(each, lambda part: part.detach().cpu()), each.requires_grad)
+                )
+    else:
+        copies = spilled(elsewhere, scope)
+    return {id(each): each for each in parameters} | dict(zip(map(id, elsewhere), copies, strict=True))

@@ -38,6 +38,12 @@ class ServesCopies(torch.Tensor):
         if values is not self:
             self._assign(values)
 
+    def set_(self, source: Any = None, *geometry: Any, **named: Any) -> Any:
+        if geometry or named or not isinstance(source, torch.Tensor):
+            raise RuntimeError("An offloaded or quantized weight can be set to a tensor, and not to a storage.")
+        self.data = source
+        return self
+
     def data_ptr(self) -> int:
         return self._exposed().data_ptr()
 

@@ -1,4 +1,4 @@
-"""Reads every row before any runs, and keeps those that are still to do."""
+"""Reads every row before any runs, and only once, since they may come from a pipe."""
 
 import hashlib
 import json
@@ -16,30 +16,26 @@ MOST_ROWS = 1_000_000
 class Backlog:
     """They wait in a file of its own, so that they take no memory and the user may edit theirs meanwhile."""
 
-    def __init__(self, workflow: Workflow, rows: Iterable[Row], done: Container[str], spool: IO[bytes]) -> None:
-        self.columns: set[str] = set()
-        self.pending = self.already_done = 0
+    def __init__(self, workflow: Workflow, rows: Iterable[Row], spool: IO[bytes]) -> None:
+        self.count = 0
         self._spool = spool
         # Titles change no result.
         work = {key: [node["class_type"], node["inputs"]] for key, node in workflow.nodes.items()}
         workflow_key, repeats = _digest(work), Counter[str]()
-        for count, row in enumerate(rows, 1):
-            if count > MOST_ROWS:
+        for row in rows:
+            self.count += 1
+            if self.count > MOST_ROWS:
                 raise BatchError(f"A batch has at most {MOST_ROWS:,} rows. Split the file.")
             same_work = _digest([workflow_key, {column: str(value) for column, value in row.values.items()}])
             if row.error is None:
                 repeats[same_work] += 1
                 row.key = _digest([same_work, repeats[same_work]])
-            if row.key in done:
-                self.already_done += 1
-            else:
-                self.pending += 1
-                self.columns.update(row.values)
-                pickle.dump(row, spool)
+            pickle.dump(row, spool)
 
-    def __iter__(self) -> Iterator[Row]:
+    def without(self, done: Container[str]) -> Iterator[Row]:
         self._spool.seek(0)
-        return (pickle.load(self._spool) for _ in range(self.pending))
+        rows = (pickle.load(self._spool) for _ in range(self.count))
+        return (row for row in rows if row.key not in done)
 
 
 def _digest(content: object) -> str:

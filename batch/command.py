@@ -18,7 +18,7 @@ from .ray_cluster import LOCAL, connected
 from .rows import read_rows
 from .stages import Setup
 from .work import BatchError, Row
-from .workflow import read_workflow
+from .workflow import Workflow, read_workflow
 
 ROWS_FAILED, STOPPED, INTERRUPTED = 1, 2, 130
 
@@ -80,19 +80,28 @@ def _require_tools(options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     workflow = read_workflow(options.workflow)
-    # A first reading, so that a refused file leaves no folder behind.
-    if not sum(1 for _ in read_rows(options.rows, workflow.column)):
-        raise BatchError(f"{options.rows} has no rows.")
-    with output_folder(options.out) as folder, tempfile.TemporaryFile() as spool:
-        backlog = Backlog(workflow, read_rows(options.rows, workflow.column), folder.done, spool)
-        setup = Setup(workflow, frozenset(backlog.columns), options.comfyui.absolute(), options.flags)
-        with tqdm(total=backlog.already_done + backlog.pending, initial=backlog.already_done, unit="row") as bar:
-            tally = _Tally(folder, bar)
-            unreadable = sum(tally.record_if_failed(row) for row in backlog)
-            if unreadable < backlog.pending:
-                _run_rows(options, setup, (row for row in backlog if row.error is None), tally)
+    with tempfile.TemporaryFile() as spool:
+        # Before the folder is made, so that a refused file leaves none behind.
+        backlog = Backlog(workflow, read_rows(options.rows, workflow.column), spool)
+        if not backlog.count:
+            raise BatchError(f"{options.rows} has no rows.")
+        with output_folder(options.out) as folder:
+            return _run_backlog(options, workflow, backlog, folder)
+
+
+def _run_backlog(options: argparse.Namespace, workflow: Workflow, backlog: Backlog, folder: OutputFolder) -> int:
+    pending, columns = 0, set[str]()
+    for row in backlog.without(folder.done):
+        pending += 1
+        columns.update(row.values)
+    setup = Setup(workflow, frozenset(columns), options.comfyui.absolute(), options.flags)
+    with tqdm(total=backlog.count, initial=backlog.count - pending, unit="row") as bar:
+        tally = _Tally(folder, bar)
+        unreadable = sum(tally.record_if_failed(row) for row in backlog.without(folder.done))
+        if unreadable < pending:
+            _run_rows(options, setup, (row for row in backlog.without(folder.done) if row.error is None), tally)
     _say(
-        f"{backlog.pending - tally.failed} done, {backlog.already_done} done before, {tally.failed} failed. "
+        f"{pending - tally.failed} done, {backlog.count - pending} done before, {tally.failed} failed. "
         f"See {options.out / MANIFEST}"
     )
     return ROWS_FAILED if tally.failed else 0

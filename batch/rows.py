@@ -12,6 +12,8 @@ from .work import BatchError, Row
 Spelling = Callable[[str], str]
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_JSON_OBJECT = re.compile(r'\s*\{\s*["}]')
+_MOST_LINES_AHEAD = 100
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 _DELIMITER = re.compile(r"[,;\t|]")
 # A spreadsheet quotes only its own delimiter, so the other marks in a lone column must stay text.
@@ -20,14 +22,25 @@ _NO_DELIMITER = "\x1f"
 
 def read_rows(path: Path, column: Spelling) -> Iterator[Row]:
     """`column` spells a column's name as the workflow does, or refuses it."""
-    read = _json_rows if path.suffix.lower() in _JSON_SUFFIXES else _csv_rows
     try:
-        with path.open(encoding="utf-8-sig", newline="") as lines:
-            yield from read(lines, column)
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            head = _head(file)
+            # A pipe's name says nothing of its format.
+            is_json = path.suffix.lower() in _JSON_SUFFIXES or _JSON_OBJECT.match("".join(head))
+            yield from (_json_rows if is_json else _csv_rows)(itertools.chain(head, file), column)
     except UnicodeDecodeError:
         raise BatchError(f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
     except BatchError as error:
         raise BatchError(f"{path}: {error}") from None
+
+
+def _head(lines: Iterator[str]) -> list[str]:
+    """Takes the first lines. Those with nothing but delimiters do not count towards the limit."""
+    head, filled = [], 0
+    while filled < _MOST_LINES_AHEAD and (line := next(lines, "")):
+        head.append(line)
+        filled += any(map(str.isalnum, line))
+    return head
 
 
 def _csv_rows(lines: Iterator[str], column: Spelling) -> Iterator[Row]:

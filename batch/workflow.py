@@ -58,10 +58,12 @@ class Workflow:
 
 
 def read_workflow(path: Path) -> Workflow:
-    if path.stat().st_size > _LARGEST_BYTES:
+    with path.open("rb") as file:
+        saved = file.read(_LARGEST_BYTES + 1)  # A pipe has no size to ask for.
+    if len(saved) > _LARGEST_BYTES:
         raise BatchError(f"{path} is over {_LARGEST_BYTES >> 20} MB, too large for a workflow. {_EXPORT}")
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(saved)
     except (ValueError, RecursionError) as error:
         raise BatchError(f"{path} is not JSON: {error}. {_EXPORT}") from None
     match content:

@@ -163,7 +163,7 @@ def test_workflow_files(tmp_path):
 
 def keys(seeds, workflow=WORKFLOW):
     rows = (Row(number, {"3.seed": seed}) for number, seed in enumerate(seeds))
-    return [row.key for row in Backlog(workflow, rows, (), io.BytesIO())]
+    return [row.key for row in Backlog(workflow, rows, io.BytesIO()).without(())]
 
 
 def test_a_row_is_known_by_its_work_and_not_by_its_place():

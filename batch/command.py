@@ -82,7 +82,7 @@ def _run(options: argparse.Namespace) -> int:
     workflow = read_workflow(options.workflow)
     with tempfile.TemporaryFile() as spool:
         # Before the folder is made, so that a refused file leaves none behind.
-        backlog = Backlog(workflow, read_rows(options.rows, workflow.column), spool)
+        backlog = Backlog(workflow, read_rows(options.rows, workflow, _say), spool)
         if not backlog.count:
             raise BatchError(f"{options.rows} has no rows.")
         with output_folder(options.out) as folder:

@@ -1,72 +1,111 @@
-"""Reads rows from CSV or JSON Lines, one at a time."""
+"""Reads rows from CSV or JSON Lines, one at a time and in one pass."""
 
 import csv
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from .columns import Columns
+from .header import DELIMITERS, Header, find_header
 from .work import BatchError, Row
+from .workflow import Workflow
 
-Spelling = Callable[[str], str]
+Skip = Callable[[str], None]
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_OBJECT = re.compile(r'\s*\{\s*["}]')
-_MOST_LINES_AHEAD = 100
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
-_DELIMITER = re.compile(r"[,;\t|]")
-# A spreadsheet quotes only its own delimiter, so the other marks in a lone column must stay text.
-_NO_DELIMITER = "\x1f"
+_FENCE = "```"  # Around a table that was copied from a chat.
+_MOST_LINES_AHEAD = 100
+_MOST_SKIPS_NAMED = 12
 
 
-def read_rows(path: Path, column: Spelling) -> Iterator[Row]:
-    """`column` spells a column's name as the workflow does, or refuses it."""
+def read_rows(path: Path, workflow: Workflow, say: Callable[[str], None]) -> Iterator[Row]:
+    """After the last row, `say` gets one line about any titles and notes."""
+    skipped: dict[str, None] = {}  # A set that keeps its order.
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            head = _head(file)
+            lines = (line.removeprefix("\ufeff") for line in file)  # Files that were joined each bring their BOM.
+            head = _head(lines)
             # A pipe's name says nothing of its format.
-            is_json = path.suffix.lower() in _JSON_SUFFIXES or _JSON_OBJECT.match("".join(head))
-            yield from (_json_rows if is_json else _csv_rows)(itertools.chain(head, file), column)
+            if path.suffix.lower() in _JSON_SUFFIXES or _JSON_OBJECT.match("".join(head)):
+                yield from _json_rows(itertools.chain(head, lines), Columns(workflow), skipped.setdefault)
+            else:
+                yield from _csv_rows(head, lines, Columns(workflow), skipped.setdefault)
     except UnicodeDecodeError:
         raise BatchError(f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
     except BatchError as error:
         raise BatchError(f"{path}: {error}") from None
+    if skipped:
+        more = f" and {len(skipped) - _MOST_SKIPS_NAMED} more" if len(skipped) > _MOST_SKIPS_NAMED else ""
+        say(f"Skipped as titles or notes: {', '.join(itertools.islice(skipped, _MOST_SKIPS_NAMED))}{more}.")
 
 
 def _head(lines: Iterator[str]) -> list[str]:
     """Takes the first lines. Those with nothing but delimiters do not count towards the limit."""
     head, filled = [], 0
-    while filled < _MOST_LINES_AHEAD and (line := next(lines, "")):
+    while filled < _MOST_LINES_AHEAD and (line := next(lines, None)) is not None:
         head.append(line)
         filled += any(map(str.isalnum, line))
     return head
 
 
-def _csv_rows(lines: Iterator[str], column: Spelling) -> Iterator[Row]:
-    records = (each for each in _records(lines) if any(cell.strip() for cell in each[1]))
-    _, header = next(records, (0, []))
-    columns = [column(name) if name.strip() else None for name in header]
-    _require_distinct(filter(None, columns))
-    for number, cells in records:
-        if cells == header:  # Files were joined.
+def _csv_rows(head: list[str], rest: Iterator[str], known: Columns, skip: Skip) -> Iterator[Row]:
+    delimiters = DELIMITERS
+    if hint := _EXCEL_HINT.fullmatch(first := next(filter(str.strip, head), "")):
+        delimiters = hint[1]
+        head.remove(first)
+    if (header := find_header(head, delimiters, known)) is None:
+        return
+    columns = _columns(header.names, known, skip)
+    names, is_fenced = sorted(_filled(header.names)), any(line.startswith(_FENCE) for line in head[: header.lines])
+    for number, cells in enumerate(header.above, 1):
+        if _filled(cells):
+            skip(f"row {number}")
+    for number, cells in _records(itertools.chain(head[header.lines :], rest), header):
+        if not (filled := _filled(cells)):
             continue
-        filled = [(name, cell) for name, cell in itertools.zip_longest(columns, cells) if cell and cell.strip()]
-        row = Row(number, {name: cell.replace("\r\n", "\n") for name, cell in filled if name})
-        if stray := [cell for name, cell in filled if not name]:
-            row.error = f"{stray[0][:40]!r} is under no column. Put text that holds the delimiter in double quotes."
-        yield row
+        if sorted(filled) == names:  # Files were joined, perhaps with their columns in another order.
+            columns = _columns(cells, known, skip)
+        elif not (is_fenced and filled == [_FENCE]) and (row := _csv_row(number, cells, columns)):
+            yield row
+        else:
+            skip(f"row {number}")
 
 
-def _records(lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
-    number, first = next(((count, line) for count, line in enumerate(lines, 1) if line.strip()), (0, ""))
-    if hint := _EXCEL_HINT.fullmatch(first):
-        delimiter = hint[1]
-    else:
-        delimiter = mark[0] if (mark := _DELIMITER.search(first)) else _NO_DELIMITER
-        lines = itertools.chain([first], lines)
+def _filled(cells: list[str]) -> list[str]:
+    return [cell.strip().casefold() for cell in cells if cell.strip()]
+
+
+def _columns(names: list[str], known: Columns, skip: Skip) -> list[str | None]:
+    """None for notes, and "" where a cell can only have spilled over from the one before."""
+    columns = known.spell(names)
+    for place, name in enumerate(names):
+        if name.strip() and not columns[place]:
+            skip(f"the column {name[:40]!r}")
+        elif not name.strip() and any(columns[:place]):
+            columns[place] = ""
+    return columns
+
+
+def _csv_row(number: int, cells: list[str], columns: list[str | None]) -> Row | None:
+    """None for a row with nothing but notes."""
+    filled = [(name, cell) for name, cell in itertools.zip_longest(columns, cells, fillvalue="") if cell.strip()]
+    row = Row(number, {name: cell.replace("\r\n", "\n") for name, cell in filled if name})
+    if stray := [cell for name, cell in filled if name == ""]:
+        row.error = (
+            f"{stray[0][:40]!r} is under no column. "
+            "Put text that holds the delimiter in double quotes, and give a column of notes a name."
+        )
+    return row if row.values or row.error else None
+
+
+def _records(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str]]]:
+    number = len(header.above) + 2
     try:
-        for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
+        for cells in csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True):
             yield number, cells
             number += 1
     except csv.Error as error:
@@ -76,7 +115,7 @@ def _records(lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
         ) from None
 
 
-def _json_rows(lines: Iterator[str], column: Spelling) -> Iterator[Row]:
+def _json_rows(lines: Iterator[str], known: Columns, skip: Skip) -> Iterator[Row]:
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     for index, (number, line) in enumerate(filled):
         try:
@@ -90,18 +129,15 @@ def _json_rows(lines: Iterator[str], column: Spelling) -> Iterator[Row]:
             yield Row(number, {}, f"The line cannot be read: {error}.")
             continue
         try:
-            given = [(column(name), value) for name, value in pairs]
-            _require_distinct(name for name, _ in given)
+            columns = _columns([name for name, _ in pairs], known, skip)
         except BatchError as error:
             raise BatchError(f"Row {number}: {error}") from None
+        given = [(name, value) for name, (_, value) in zip(columns, pairs, strict=True) if name]
+        if pairs and not given:
+            skip(f"row {number}")
+            continue
         row = Row(number, {name: value for name, value in given if isinstance(value, str | int | float)})
         # ComfyUI would take a list for a wire.
         if nested := [name for name, value in given if isinstance(value, list | tuple)]:
             row.error = f"{nested[0]} must be text, a number, true or false."
         yield row
-
-
-def _require_distinct(columns: Iterable[str]) -> None:
-    for before, name in itertools.pairwise(sorted(columns)):
-        if name == before:
-            raise BatchError(f"The column {name!r} is given twice.")

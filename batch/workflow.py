@@ -27,13 +27,14 @@ class Workflow:
         self.nodes = nodes
         targets = (Target(key, name) for key, node in nodes.items() for name in node["inputs"])
         self.targets = {str(target): target for target in targets}
+        self.settable = [column for column in self.targets if not isinstance(self.value(column), list)]
 
     def column(self, name: str) -> str:
         """The column as the workflow spells it."""
         wanted = name.strip()
         alike = [each for each in self.targets if each.casefold() == wanted.casefold()]
         if wanted not in alike and len(alike) != 1:
-            raise BatchError(f"The column {name!r} names no input of the workflow. {self._choices(wanted)}")
+            raise self.unknown(wanted)
         column = wanted if wanted in alike else alike[0]
         if isinstance(link := self.value(column), list):
             raise BatchError(f"The column {column!r} is wired to node {link[0]}. Name an input of that node instead.")
@@ -50,11 +51,14 @@ class Workflow:
             nodes[node]["inputs"][name] = value
         return nodes
 
-    def _choices(self, name: str) -> str:
-        settable = [column for column in self.targets if not isinstance(self.value(column), list)]
+    def unknown(self, name: str) -> BatchError:
+        settable = self.settable
         of_node = [column for column in settable if self.targets[column].node == name.partition(".")[0]]
         of_name = [column for column in settable if self.targets[column].input == name.rpartition(".")[2].casefold()]
-        return f"A column is a node's id, a dot and an input: {', '.join((of_node + of_name or settable)[:20])}."
+        return BatchError(
+            f"The column {name[:80]!r} names no input of the workflow. A column is a node's id, a dot and an input: "
+            f"{', '.join((of_node + of_name or settable)[:20])}. For notes, use a name such as 'remarks'."
+        )
 
 
 def read_workflow(path: Path) -> Workflow:

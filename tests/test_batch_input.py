@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import os
+import re
 from pathlib import PureWindowsPath
 
 import pytest
@@ -31,9 +33,9 @@ TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), min_siz
 def rows_in(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rows")
 
-    def read(content, name="rows.csv"):
+    def read(content, name="rows.csv", say=pytest.fail):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_rows(folder / name, WORKFLOW.column))
+        return list(read_rows(folder / name, WORKFLOW, say))
 
     return read
 
@@ -47,10 +49,46 @@ def rows_in(tmp_path_factory):
         "6.text\t3.seed\ra dam, at dusk\t1\r堰; سد\t2\r",
         '\n \n6.Text , 3.seed,,\n\n"a dam, at dusk", 1,,\n,,,\n堰; سد,2\n\n',
         '6.text,3.seed\n"a dam, at dusk",1\n6.text,3.seed\n堰; سد,2\n',
+        '\ufeff6.text,3.seed\n"a dam, at dusk",1\n\ufeff3.seed,6.text\n2,堰; سد\n',
+        ',6.text,3.seed\n0,"a dam, at dusk",1\n1,堰; سد,2\n',
     ],
 )
 def test_rows_as_spreadsheets_save_them(rows_in, saved):
     assert [(row.values, row.error) for row in rows_in(saved)] == [(values, None) for values in CLEAN]
+
+
+@pytest.mark.parametrize(
+    ("saved", "numbers", "skipped"),
+    [
+        ('Dams, v1.2\n\n6.text;3.seed\na dam, at dusk;1\n"堰; سد";2', [4, 5], "row 1"),
+        ('"Dams" of 1.12.\n"two\nlines",\n,\n6.text,3.seed\n"a dam, at dusk",1\n堰; سد,2', [5, 6], "row 1, row 2"),
+        ('Prompt,Seed\n6.text,3.seed\n"a dam, at dusk",1\n堰; سد,2', [3, 4], "row 1"),
+        ('```csv\n6.text,3.seed\n"a dam, at dusk",1\n堰; سد,2\n```', [3, 4], "row 1, row 5"),
+        (
+            'Who, why;6.text;No.;3.seed\nme;a dam, at dusk;;1\nlater:;;;\n;"堰; سد";7;2',
+            [2, 4],
+            "the column 'Who, why', the column 'No.', row 3",
+        ),
+        (
+            "\n".join(map(json.dumps, [{"title": "Dams"}, CLEAN[0] | {"tags": ["a"]}, CLEAN[1]])),
+            [2, 3],
+            "the column 'title', row 1, the column 'tags'",
+        ),
+    ],
+)
+def test_fault_e3_titles_and_notes_are_skipped_and_one_line_says_so(rows_in, saved, numbers, skipped):
+    said = []
+    assert rows_in(saved, say=said.append) == list(map(Row, numbers, CLEAN))
+    assert said == [f"Skipped as titles or notes: {skipped}."]
+
+
+@pytest.mark.parametrize(
+    "name", ["6.txet", "66.text", "6. txet", "6text", "6_txet", "Text", "Encode.text", "6.text (prompt)", "7:6.txt"]
+)
+def test_fault_e3_a_mistyped_column_is_not_taken_for_notes(rows_in, name):
+    for saved in (f"Dams\n3.seed,notes,{name}\n1,a,b", f"{name}\nb", json.dumps({"3.seed": 1, name: "b"})):
+        with pytest.raises(BatchError, match=re.escape(f"{name!r} names no input")):
+            rows_in(saved)
 
 
 def test_a_lone_column_keeps_its_commas_and_rows_are_numbered_as_a_spreadsheet_shows(rows_in):
@@ -74,7 +112,7 @@ def test_any_text_comes_back_from_either_format(rows_in, cells, delimiter):
 @given(st.text('6.text,;"\r\n {}:[]\0é', max_size=40), st.sampled_from(["rows.csv", "rows.jsonl"]))
 def test_any_file_is_read_or_refused_by_name(rows_in, content, name):
     try:
-        rows = rows_in(("6.text\n" if name == "rows.csv" else "{}\n") + content, name)
+        rows = rows_in(("6.text\n" if name == "rows.csv" else "{}\n") + content, name, print)
     except BatchError as error:
         assert name in str(error)
     else:
@@ -174,6 +212,10 @@ def test_a_row_is_known_by_its_work_and_not_by_its_place():
     assert keys(["1"], Workflow(WORKFLOW.with_values({"3.cfg": 2}))) != [one]
 
 
+def test_keys_are_those_that_released_manifests_hold():
+    assert keys(["1", "1"]) == ["f2f27184debdb167ba681180db034124", "75a3969f7feb0094d57fa034ebb0842d"]
+
+
 def test_too_many_rows(monkeypatch):
     monkeypatch.setattr(backlog, "MOST_ROWS", 2)
     with pytest.raises(BatchError, match="at most 2 rows"):
@@ -216,6 +258,24 @@ def test_a_folder_that_is_in_use_or_has_another_manifest_is_refused(tmp_path):
     with pytest.raises(BatchError, match="newer Spillway"), output_folder(tmp_path):
         pass
     assert (tmp_path / "manifest.jsonl").read_text() == '{"version": 2}\n'
+
+
+@pytest.mark.skipif(os.name == "nt", reason="a pipe has no name under /dev/fd")
+@pytest.mark.parametrize("rows", ["3.seed\n1\n2,spare\n", '{"3.seed": "1"}\n{"3.seed": []}\n'])
+def test_fault_e1_the_rows_and_the_workflow_may_be_pipes(tmp_path, capsys, request, rows):
+    def piped(text):
+        reading, writing = os.pipe()
+        os.write(writing, text.encode())
+        os.close(writing)
+        request.addfinalizer(lambda: os.close(reading))
+        return f"/dev/fd/{reading}"
+
+    # One row is done and the other cannot run, so ComfyUI is not started.
+    with output_folder(tmp_path) as folder:
+        folder.record(finished_row(*keys(["1"])))
+    files = [piped(json.dumps(NODES)), "--rows", piped(rows), "--out", str(tmp_path)]
+    assert main(["batch", *files, "--comfyui", str(comfyui_path())]) == 1
+    assert "0 done, 1 done before, 1 failed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -77,8 +77,7 @@ class Runner:
             row.error, row.stops_batch = str(error), self._is_beyond_rows(error)
         finally:
             row.pictures = {}
-            self._exchange.given.clear()
-            self._exchange.taken.clear()
+            self._exchange.clear()
             shutil.rmtree(self._comfyui.output)
             self._comfyui.output.mkdir()
         return row
@@ -89,9 +88,9 @@ class Runner:
         for key, (token, arrays) in row.pictures.items():
             prompt[key] = {"class_type": self._host.GIVE, "inputs": {"token": token}}
             self._exchange.given[token] = arrays
-        prefixes = self._redirect_saving(prompt)
+        self._redirect_saving(prompt)
         row.seconds = self._comfyui.run(prompt, as_saved)
-        row.outputs = list(self._outputs(prefixes))
+        row.outputs = list(self._outputs())
         row.metadata = json.dumps(as_saved) if self._host.saves_metadata() else None
         if not row.outputs:
             raise RowError("The workflow saved nothing. End it with a node such as Save Image.")
@@ -110,27 +109,29 @@ class Runner:
                 raise RowError(f"{column}: {error}") from None
         return workflow.with_values(values)
 
-    def _redirect_saving(self, prompt: Nodes) -> dict[str, str]:
-        """A row's prefix never reaches a node, which would make a path of it. Returns the prefixes by token."""
-        prefixes = {}
-        for key, node in prompt.items():
-            inputs, token = node["inputs"], uuid.uuid4().hex
-            if "filename_prefix" not in inputs:
+    def _redirect_saving(self, prompt: Nodes) -> None:
+        """A row's prefix never reaches a node, which would make a path of it."""
+        for place, (key, node) in enumerate(list(prompt.items())):
+            inputs, token = node["inputs"], f"{place:06}-{uuid.uuid4().hex}"
+            if (prefix := inputs.get("filename_prefix")) is None:
                 continue
-            prefixes[token] = inputs["filename_prefix"] if isinstance(inputs["filename_prefix"], str) else key
-            inputs["filename_prefix"] = f"{token}/file"
+            if isinstance(prefix, list):
+                wired = {"filename_prefix": prefix, "token": token}
+                prompt[f"{key}.filename_prefix"] = {"class_type": self._host.REDIRECT, "inputs": wired}
+                inputs["filename_prefix"] = [f"{key}.filename_prefix", 0]
+            else:
+                inputs["filename_prefix"] = self._exchange.redirect(str(prefix), token)
             if node["class_type"] == "SaveImage":
-                del inputs["filename_prefix"]
-                node["class_type"], inputs["token"] = self._host.TAKE, token
-        return prefixes
+                node["class_type"] = self._host.TAKE
 
-    def _outputs(self, prefixes: dict[str, str]) -> Iterator[Output]:
-        for token, prefix in prefixes.items():
-            yield from (Output(prefix, ".png", pixels) for pixels in self._exchange.taken.get(token, ()))
-        order = {token: index for index, token in enumerate(prefixes)}
-        files = (path for path in self._comfyui.output.rglob("*") if path.is_file())
-        for path in sorted(files, key=lambda path: (order.get(path.parent.name, len(order)), path)):
-            yield Output(prefixes.get(path.parent.name, path.stem), path.suffix, path.read_bytes())
+    def _outputs(self) -> Iterator[Output]:
+        """Pictures and then files, each in the order of the workflow's nodes."""
+        prefixes, top = self._exchange.prefixes, self._comfyui.output
+        for folder, pixels in sorted(self._exchange.taken, key=lambda taken: taken[0]):
+            yield Output(prefixes[folder], ".png", pixels)
+        files = {path: path.relative_to(top).parts[0] for path in top.rglob("*") if path.is_file()}
+        for path in sorted(files, key=lambda path: (files[path] not in prefixes, path)):
+            yield Output(prefixes.get(files[path], path.stem), path.suffix, path.read_bytes())
 
     def _is_beyond_rows(self, error: JobFailedError) -> bool:
         """Whether ComfyUI refused a node that no column touches, and so would refuse every row."""

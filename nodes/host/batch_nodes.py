@@ -1,5 +1,6 @@
 """Nodes that stand in for Load Image and Save Image in a batch, so that files are decoded and encoded elsewhere."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,17 +11,31 @@ import folder_paths
 import nodes
 import torch
 
-GIVE, TAKE = "SpillwayBatchLoadImage", "SpillwayBatchSaveImage"
+GIVE, TAKE, REDIRECT = "SpillwayBatchLoadImage", "SpillwayBatchSaveImage", "SpillwayBatchPrefix"
 
 
 class Exchange:
-    """What a job's nodes are given and what they leave, as arrays by token."""
+    """What a job's nodes are given and what they leave."""
 
     def __init__(self) -> None:
-        self.given: dict[str, Sequence[Any]] = {}
-        self.taken: dict[str, Any] = {}
-        for name, node in ((GIVE, _Give), (TAKE, _Take)):
+        self.given: dict[str, Sequence[Any]] = {}  # Arrays by token.
+        self.taken: list[tuple[str, Any]] = []  # Pictures, each with the folder that it was meant for.
+        self.prefixes: dict[str, str] = {}  # By folder.
+        for name, node in ((GIVE, _Give), (TAKE, _Take), (REDIRECT, _Redirect)):
             nodes.NODE_CLASS_MAPPINGS[name] = type(name, (node,), {"exchange": self})
+
+    def redirect(self, prefix: str, token: str) -> str:
+        """Keeps a prefix, and gives a harmless one in a new folder. Folders sort by token, then by age."""
+        for earlier, text in self.prefixes.items():  # A node may build one prefix out of another.
+            prefix = prefix.replace(f"{earlier}/file", text)
+        folder = f"{token}-{len(self.prefixes):06}"
+        self.prefixes[folder] = prefix
+        return f"{folder}/file"
+
+    def clear(self) -> None:
+        self.given.clear()
+        self.taken.clear()
+        self.prefixes.clear()
 
 
 class _Give:
@@ -39,8 +54,23 @@ class _Give:
         return tuple(torch.from_numpy(array).to(device, dtype) for array in self.exchange.given[token])
 
 
+class _Redirect:
+    """Sits in the wire to a `filename_prefix`, whose text is known only as the job runs."""
+
+    RETURN_TYPES = ("STRING",)
+    FUNCTION = "redirect"
+    exchange: ClassVar[Exchange]
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"filename_prefix": ("STRING", {}), "token": ("STRING", {})}}
+
+    def redirect(self, filename_prefix: object, token: str) -> tuple[str]:
+        return (self.exchange.redirect(str(filename_prefix), token),)
+
+
 class _Take:
-    """Its token is new for each row, so it is never cached."""
+    """Its prefix is new for each row, so it is never cached. A list of images or prefixes calls it once for each."""
 
     RETURN_TYPES = ("IMAGE",)
     FUNCTION = "take"
@@ -49,11 +79,12 @@ class _Take:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"images": ("IMAGE", {}), "token": ("STRING", {})}}
+        return {"required": {"images": ("IMAGE", {}), "filename_prefix": ("STRING", {})}}
 
-    def take(self, images: torch.Tensor, token: str) -> tuple[torch.Tensor]:
+    def take(self, images: torch.Tensor, filename_prefix: str) -> tuple[torch.Tensor]:
         # Save Image's own rounding.
-        self.exchange.taken[token] = (255.0 * images.cpu()).clamp_(0, 255).to(torch.uint8).numpy()
+        pictures = (255.0 * images.cpu()).clamp_(0, 255).to(torch.uint8).numpy()
+        self.exchange.taken += [(filename_prefix.partition("/")[0], pixels) for pixels in pictures]
         return (images,)
 
 

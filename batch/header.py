@@ -23,11 +23,17 @@ def find_header(head: Sequence[str], delimiters: str, columns: Columns) -> Heade
     """The first row with a column in it, split so that it has the most. None if every line is blank."""
     readings = [row for delimiter in delimiters for row in _rows(head, delimiter) if any(map(str.strip, row.names))]
     if headers := [row for row in readings if any(map(columns.is_column, row.names))]:
-        return min(headers, key=lambda row: (row.lines, -sum(map(columns.is_column, row.names)), -len(row.names)))
+        return min(headers, key=lambda row: _rank(row, columns))
     if readings:
         likeliest = min(readings, key=lambda row: (row.lines, -len(row.names)))
         raise columns.refusal([name for name in likeliest.names if name.strip()])
     return None
+
+
+def _rank(row: Header, columns: Columns) -> tuple[int, ...]:
+    """For a lone column, only empty cells beside or above it show the delimiter."""
+    titles = sum(any(map(str.strip, cells)) for cells in row.above)
+    return row.lines, -sum(map(columns.is_column, row.names)), titles, -len(row.names)
 
 
 def _rows(head: Sequence[str], delimiter: str) -> Iterator[Header]:

@@ -90,10 +90,14 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _run_backlog(options: argparse.Namespace, workflow: Workflow, backlog: Backlog, folder: OutputFolder) -> int:
-    pending, columns = 0, set[str]()
+    pending, columns, changed = 0, set[str](), list[str]()
     for row in backlog.without(folder.done):
         pending += 1
         columns.update(row.values)
+        if row.key in folder.outdated:
+            changed.append(folder.outdated[row.key])
+    if changed:
+        _say(f"{len(changed)} to do again, since a file that they read has changed, such as {changed[0]}")
     setup = Setup(workflow, frozenset(columns), options.comfyui.absolute(), options.flags)
     with tqdm(total=backlog.count, initial=backlog.count - pending, unit="row") as bar:
         tally = _Tally(folder, bar)

@@ -1,6 +1,8 @@
 """The output folder: its files, its manifest and its lock."""
 
 import contextlib
+import functools
+import itertools
 import json
 import os
 import re
@@ -11,6 +13,7 @@ from typing import BinaryIO
 
 import filelock
 
+from .sources import fingerprint
 from .work import BatchError, Output, Row
 
 MANIFEST = "manifest.jsonl"
@@ -27,6 +30,8 @@ class OutputFolder:
         self._path = path
         self._manifest = manifest
         self.done: set[str] = set()
+        self.outdated: dict[str, str] = {}  # By key, a model or picture that has changed since that row ran.
+        self._fingerprint = functools.lru_cache(fingerprint)  # Rows share their models.
         manifest.seek(0)
         line = b"\n"
         for line in manifest:
@@ -35,7 +40,7 @@ class OutputFolder:
             manifest.write(b"\n")
 
     def record(self, row: Row) -> None:
-        files = {_file_name(row, output, index): output.content for index, output in enumerate(row.outputs, 1)}
+        files = dict(self._named(row))
         for name, content in files.items():
             with (self._path / _UNFINISHED).open("wb") as file:
                 _write_through(file, content)
@@ -46,11 +51,20 @@ class OutputFolder:
             "key": row.key,
             "values": row.values,
             "files": list(files),
+            "sources": row.sources,
             "error": row.error,
             "seconds": round(row.seconds, 3),
             "finished": round(time.time(), 3),
         }
         _write_through(self._manifest, json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+
+    def _named(self, row: Row) -> Iterator[tuple[str, bytes]]:
+        """What an earlier model or picture gave cannot be made again, so the count goes past it."""
+        counts = itertools.count(1)
+        for output in row.outputs:
+            names = (_file_name(row, output, count) for count in counts)
+            free = (name for name in names if not (row.key in self.outdated and (self._path / name).exists()))
+            yield next(free), output.content
 
     def _recall(self, line: bytes) -> None:
         try:
@@ -59,12 +73,21 @@ class OutputFolder:
             return
         match entry:
             case {"version": int(version), "key": str(key), "files": list(names)} if version == _VERSION:
-                if names and all((self._path / str(name)).is_file() for name in names):
-                    self.done.add(key)
+                if names:  # A row's last result is the one that counts.
+                    self._judge(key, names, entry.get("sources", {}))
             case _:
                 raise BatchError(
                     f"{self._path / MANIFEST} was written by another program or a newer Spillway. Choose another --out."
                 )
+
+    def _judge(self, key: str, names: list[object], sources: dict[str, str]) -> None:
+        self.done.discard(key)
+        self.outdated.pop(key, None)
+        # A source that is gone has not changed: it may have been moved away, or be on the workers alone.
+        if changed := [path for path, then in sources.items() if self._fingerprint(Path(path)) not in (then, None)]:
+            self.outdated[key] = changed[0]
+        elif all((self._path / str(name)).is_file() for name in names):
+            self.done.add(key)
 
 
 @contextlib.contextmanager

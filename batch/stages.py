@@ -1,5 +1,6 @@
 """A row's three stages: read its pictures, run it, encode what it made. Each passes on a row that has failed."""
 
+import functools
 import hashlib
 import io
 import json
@@ -10,11 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..nodes.host.embedded import Embedded, JobFailedError
+from .sources import fingerprints
 from .values import typed
 from .work import BatchError, Output, Row, RowError
 from .workflow import Nodes, Workflow
 
 _PNG_LEVEL = 4  # Save Image's.
+_MOST_TEXTS_REMEMBERED = 4096
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,8 @@ class Setup:
 
     @property
     def picture_columns(self) -> set[str]:
-        nodes, targets = self.workflow.nodes, self.workflow.targets
-        return {column for column in self.columns if nodes[targets[column].node]["class_type"] == "LoadImage"}
+        loaders = (key for key, node in self.workflow.nodes.items() if node["class_type"] == "LoadImage")
+        return {f"{key}.image" for key in loaders} & self.columns
 
 
 def start_comfyui(folder: Path, flags: Sequence[str]) -> Embedded:
@@ -40,11 +43,12 @@ def start_comfyui(folder: Path, flags: Sequence[str]) -> Embedded:
 
 def read_pictures(setup: Setup, row: Row) -> Row:
     """Call in a process that has started ComfyUI."""
-    from ..nodes.host.batch_nodes import load_picture
+    from ..nodes.host.batch_nodes import find_picture, load_picture
 
     for column in sorted(setup.picture_columns & row.values.keys()) if row.error is None else ():
         name = str(row.values[column]).strip()
         try:
+            row.sources |= fingerprints([find_picture(name)])
             arrays = load_picture(name)
         except Exception as error:  # Each decoder has errors of its own.
             row.error, row.pictures = f"{column}: {name[:200]!r} cannot be read: {error}", {}
@@ -66,6 +70,10 @@ class Runner:
 
         self._host = batch_nodes
         self._exchange = batch_nodes.Exchange()
+        # ComfyUI goes on with a model that it has loaded, so a file's first fingerprint is the one that holds.
+        self._sources_named = functools.lru_cache(_MOST_TEXTS_REMEMBERED)(
+            lambda text: fingerprints(batch_nodes.files_named(text))
+        )
 
     def __call__(self, row: Row) -> Row:
         try:
@@ -88,6 +96,9 @@ class Runner:
         for key, (token, arrays) in row.pictures.items():
             prompt[key] = {"class_type": self._host.GIVE, "inputs": {"token": token}}
             self._exchange.given[token] = arrays
+        for key in as_saved.keys() - row.pictures.keys():
+            for text in (value for value in as_saved[key]["inputs"].values() if isinstance(value, str)):
+                row.sources |= self._sources_named(text)
         self._redirect_saving(prompt)
         row.seconds = self._comfyui.run(prompt, as_saved)
         row.outputs = list(self._outputs())

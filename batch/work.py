@@ -31,6 +31,7 @@ class Row:
     stops_batch: bool = False
     key: str = ""  # The same for the same work, in any later run.
     pictures: dict[str, Any] = field(default_factory=dict)  # What the row's Load Image nodes give, by node.
+    sources: dict[str, str] = field(default_factory=dict)  # A fingerprint of each model and picture, by path.
     outputs: list[Output] = field(default_factory=list)
     metadata: str | None = None  # The workflow as it ran, for a picture to carry.
     seconds: float = 0.0

@@ -16,6 +16,7 @@ from spillway.batch.backlog import Backlog
 from spillway.batch.command import main
 from spillway.batch.folder import output_folder
 from spillway.batch.rows import read_rows
+from spillway.batch.sources import fingerprints
 from spillway.batch.values import typed
 from spillway.batch.work import BatchError, Output, Row, RowError
 from spillway.batch.workflow import Workflow, read_workflow
@@ -251,6 +252,34 @@ def test_a_crash_leaves_no_half_file_and_its_half_line_is_passed_over(tmp_path, 
         assert folder.done == {"first", "third"}
 
 
+@pytest.mark.parametrize("size", [100, 80 << 20])
+def test_a_row_is_done_while_its_sources_hold_the_same_bytes_and_its_earlier_files_are_kept(tmp_path, size):
+    model, out = tmp_path / "model", tmp_path / "out"
+
+    def rerun(ending):
+        """Saves the model anew. Gives whether the row was done, and does it if not."""
+        with model.open("wb") as file:
+            file.seek(size - size // 50)
+            file.write(ending * (size // 50))
+        with output_folder(out) as folder:
+            if "key" not in folder.done:
+                folder.record(Row(2, {}, key="key", sources=fingerprints([model]), outputs=[Output("", "", ending)]))
+            return "key" in folder.done
+
+    assert [rerun(ending) for ending in (b"a", b"a", b"b", b"b")] == [False, True, False, True]
+    assert [(out / entry["files"][0]).read_bytes() for entry in manifest(out)] == [b"a", b"b"]
+    model.unlink()
+    with output_folder(out) as folder:
+        assert folder.done == {"key"}
+
+
+def test_a_released_manifest_without_sources_resumes(tmp_path):
+    (tmp_path / "dam.png").touch()
+    (tmp_path / "manifest.jsonl").write_text('{"version": 1, "key": "key", "files": ["dam.png"]}\n')
+    with output_folder(tmp_path) as folder:
+        assert folder.done == {"key"}
+
+
 def test_a_folder_that_is_in_use_or_has_another_manifest_is_refused(tmp_path):
     with output_folder(tmp_path), pytest.raises(BatchError, match="Another batch"), output_folder(tmp_path):
         pass
@@ -261,7 +290,7 @@ def test_a_folder_that_is_in_use_or_has_another_manifest_is_refused(tmp_path):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="a pipe has no name under /dev/fd")
-@pytest.mark.parametrize("rows", ["3.seed\n1\n2,spare\n", '{"3.seed": "1"}\n{"3.seed": []}\n'])
+@pytest.mark.parametrize("rows", ["3.seed,\n1\n2,spare\n", '{"3.seed": "1"}\n{"3.seed": []}\n'])
 def test_fault_e1_the_rows_and_the_workflow_may_be_pipes(tmp_path, capsys, request, rows):
     def piped(text):
         reading, writing = os.pipe()

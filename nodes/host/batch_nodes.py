@@ -88,12 +88,32 @@ class _Take:
         return (images,)
 
 
+def find_picture(name: str) -> Path:
+    folder = folder_paths.get_input_directory()
+    # A name that ends in "[output]" means another file than the input of that name.
+    plain, meant = folder_paths.annotated_filepath(name)
+    if meant not in (None, folder) or not _is_file_below(folder, plain):
+        raise FileNotFoundError(f"it is not in ComfyUI's input folder, {folder}")
+    return Path(folder, plain)
+
+
 def load_picture(name: str) -> list[Any]:
     """The image and the mask, by ComfyUI's own node."""
-    folder, path = Path(folder_paths.get_input_directory()), Path(folder_paths.annotated_filepath(name)[0])
-    if path.anchor or ".." in path.parts or not (folder / path).is_file():
-        raise FileNotFoundError(f"it is not in ComfyUI's input folder, {folder}")
-    return [tensor.numpy(force=True) for tensor in nodes.LoadImage().load_image(str(path))]
+    return [tensor.numpy(force=True) for tensor in nodes.LoadImage().load_image(name)]
+
+
+def files_named(text: str) -> list[Path]:
+    """The inputs and models that a node may mean by this text."""
+    name = folder_paths.annotated_filepath(text)[0]
+    of_models = (folder for folders, *_ in folder_paths.folder_names_and_paths.values() for folder in folders)
+    folders = dict.fromkeys([folder_paths.get_input_directory(), *of_models])
+    return [Path(folder, name) for folder in folders if _is_file_below(folder, name)]
+
+
+def _is_file_below(folder: str, name: str) -> bool:
+    path = Path(name)
+    # Path.is_file would raise for text that is too long for a name.
+    return not path.anchor and ".." not in path.parts and os.path.isfile(folder / path)  # noqa: PTH113
 
 
 def declared_type(class_type: str, name: str) -> str | Sequence[Any] | None:

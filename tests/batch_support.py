@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import threading
 import time
 
 import numpy as np
@@ -52,10 +53,15 @@ class Batches(Bench):
         super().__init__(base)
         stock(base, models)
 
-    def begin(self, rows, out, *options, workflow=WORKFLOW, **settings):
+    def begin(self, rows, out, *options, workflow=WORKFLOW, piped=False, **settings):
         self.forget_sightings()
-        out.with_suffix(".csv").write_bytes(rows.encode())
-        return self.start(workflow, out.with_suffix(".csv"), out, *options, flags=FLAGS, **settings)
+        path = out.with_suffix(".csv")
+        if piped:
+            os.mkfifo(path)
+            threading.Thread(target=path.write_bytes, args=[rows.encode()], daemon=True).start()
+        else:
+            path.write_bytes(rows.encode())
+        return self.start(workflow, path, out, *options, flags=FLAGS, **settings)
 
     def run(self, rows, out, *options, status=0, **settings):
         finish(self.begin(rows, out, *options, **settings), out, status)

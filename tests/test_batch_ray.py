@@ -52,14 +52,15 @@ def test_profiled_on_this_machine_a_row_that_kills_its_workers_fails_alone(batch
     workflow = {
         "1": node("EmptyImage", width=8, height=8, batch_size=2, color=0),
         "2": node("Probe", images=["1", 0], note="", seconds=0.0),
-        "3": node("SaveImage", images=["2", 0], filename_prefix="plain"),
+        "3": node("SaveImage", images=["2", 0], filename_prefix=["4", 0]),
+        "4": node("PrimitiveString", value="wired"),
     }
     search = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-    batches.run(
-        "2.note\nfirst\ndie\nlast\n", out, "--ray", "--profile", workflow=workflow, environment=search, status=1
-    )
+    rows = "2.note\nfirst\ndie\nlast\n"
+    batches.run(rows, out, "--ray", "--profile", workflow=workflow, environment=search, piped=True, status=1)
 
     assert sorted((entry["row"], len(entry["files"])) for entry in manifest(out)) == [(2, 2), (3, 0), (4, 2)]
+    assert len(list(out.glob("*_wired_*.png"))) == 4
     assert f"Row 3 failed. Its worker died {MOST_ATTEMPTS} times" in printed(out)
     profiled = {int(line.split()[0]): line for line in nsys.with_suffix(".calls").read_text().splitlines()}
     for each in batches.sightings():

@@ -1,19 +1,28 @@
 """Opens a safetensors file as tensors on a read-only map, refusing a damaged one at once."""
 
+import contextlib
 import json
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
 from .errors import CheckpointError
-from .file_map import FileMap
+from .file_map import FileMap, changed_error
+from .file_versions import FileWatch
+from .scope import Scope
 from .sizes import MIB, format_size
+from .unmapped import Extent, read_extents
 
 LARGEST_HEADER = 100 * MIB
 _LENGTH_BYTES = 8
+_MOST_VALUES = 4_000_000  # A tensor's entry has about ten.
+_MOST_DIMENSIONS = 16
+_MOST_BYTES = 1 << 48
+_MOST_IN_EMPTY = 1 << 28
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -56,21 +65,73 @@ class _Entry(NamedTuple):
 def open_checkpoint(path: str | os.PathLike[str], replaceable: bool = False) -> Checkpoint:
     """Map the file. No weight is read, and the map lasts as long as any of its tensors."""
     path = Path(path)
-    with path.open("rb") as file:
-        file_bytes = os.fstat(file.fileno()).st_size
-        try:
-            header = _read_header(file, file_bytes)
-            metadata = header.pop("__metadata__", None)
-            entries = {name: _read_entry(name, fields, file.tell()) for name, fields in header.items()}
-            _require_length(file_bytes, max((entry.end for entry in entries.values()), default=0))
-        except CheckpointError as error:
-            raise CheckpointError(f"{path} {error}.") from None
-        try:
-            file_map = FileMap.of(file, path, replaceable)
-        except OSError as error:
-            raise CheckpointError(f"{path} could not be mapped into memory: {error}") from error
-    tensors = {name: file_map.tensor(entry.start, entry.dtype, entry.shape) for name, entry in entries.items()}
+    with _opened(path) as file:
+        entries, metadata = _read_contents(file, path)
+        file_map = map_file(file, path, replaceable)
+        tensors = {name: file_map.tensor(entry.start, entry.dtype, entry.shape) for name, entry in entries.items()}
     return Checkpoint(tensors, metadata)
+
+
+def read_checkpoint(path: str | os.PathLike[str], scope: Scope) -> Checkpoint:
+    """Copy the file's tensors without mapping it: into RAM or, if they do not fit, into a spill file."""
+    path = Path(path)
+    with _opened(path) as file:
+        entries, metadata = _read_contents(file, path)
+        runs = read_extents(file, path, [Extent(each.start, each.end - each.start) for each in entries.values()], scope)
+    with torch.inference_mode(False):
+        tensors = {
+            name: torch.empty(0, dtype=entry.dtype, device="cpu").set_(run.untyped_storage()).resize_(entry.shape)
+            for (name, entry), run in zip(entries.items(), runs, strict=True)
+        }
+    return Checkpoint(tensors, metadata)
+
+
+def map_file(file: BinaryIO, path: Path, replaceable: bool = False) -> FileMap:
+    try:
+        return FileMap.of(file, path, replaceable)
+    except OSError as error:
+        raise CheckpointError(f"{path} could not be mapped into memory: {error}") from error
+
+
+def parsed_json(text: bytes) -> Any:
+    """Raises `ValueError` also for more values than any model has. Those could take gigabytes and minutes."""
+    if sum(map(text.count, (b",", b"[", b"{"))) > _MOST_VALUES:
+        raise ValueError(f"it has more than {_MOST_VALUES:,} values")
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    """If the file changes meanwhile, that is the error: its header may not be that of its data."""
+    with path.open("rb") as file:
+        watch = FileWatch(file.fileno(), path, replaceable=True)
+        try:
+            yield file
+        except Exception:
+            if not watch.has_changed():
+                raise
+        if watch.has_changed():
+            raise changed_error(path)
+
+
+def _read_contents(file: BinaryIO, path: Path) -> tuple[dict[str, _Entry], dict[str, str] | None]:
+    file_bytes = os.fstat(file.fileno()).st_size
+    try:
+        header = _read_header(file, file_bytes)
+        metadata, data_start = header.pop("__metadata__", None), file.tell()
+        if not isinstance(metadata, dict | None):
+            raise CheckpointError("is damaged: its metadata is not a JSON object")
+        entries = {name: _read_entry(name, fields, data_start) for name, fields in header.items()}
+        _require_length(file_bytes, max((entry.end for entry in entries.values()), default=0))
+        # Or a small file could stand for any amount of memory, once its tensors are copied.
+        if sum(entry.end - entry.start for entry in entries.values()) > file_bytes - data_start:
+            raise CheckpointError("is damaged: its tensors overlap")
+    except CheckpointError as error:
+        raise CheckpointError(f"{path} {error}.") from None
+    return entries, metadata
 
 
 def _read_header(file: BinaryIO, file_bytes: int) -> dict[str, Any]:
@@ -88,9 +149,9 @@ def _read_header(file: BinaryIO, file_bytes: int) -> dict[str, Any]:
     _require_length(file_bytes, _LENGTH_BYTES + header_bytes)
     file.seek(_LENGTH_BYTES)
     try:
-        header = json.loads(file.read(header_bytes))
-    except (ValueError, RecursionError):
-        header = None
+        header = parsed_json(file.read(header_bytes))
+    except ValueError as error:
+        raise CheckpointError(f"is damaged: its header is not a JSON object that can be read ({error})") from None
     if not isinstance(header, dict):
         raise CheckpointError("is damaged: its header is not a JSON object")
     return header
@@ -99,13 +160,20 @@ def _read_header(file: BinaryIO, file_bytes: int) -> dict[str, Any]:
 def _read_entry(name: str, fields: Any, data_start: int) -> _Entry:
     match fields:
         case {"dtype": str(dtype_name), "shape": [*shape], "data_offsets": [int(start), int(end)]} if (
-            start >= 0 and all(type(length) is int and 0 <= length < 1 << 48 for length in shape)
+            0 <= start < _MOST_BYTES and _is_possible(shape)
         ):
             if dtype_name not in DTYPES:
-                raise CheckpointError(f"stores {name!r} as {dtype_name!r}, a type that cannot be read")
+                raise CheckpointError(f"stores {name!r:.200} as {dtype_name!r:.50}, a type that cannot be read")
             if math.prod(shape) * DTYPES[dtype_name].itemsize == end - start:
                 return _Entry(DTYPES[dtype_name], shape, data_start + start, data_start + end)
-    raise CheckpointError(f"is damaged: the header's entry for {name!r} does not describe a tensor")
+    raise CheckpointError(f"is damaged: the header's entry for {name!r:.200} does not describe a tensor")
+
+
+def _is_possible(shape: list[Any]) -> bool:
+    if len(shape) > _MOST_DIMENSIONS or not all(type(length) is int and 0 <= length < _MOST_BYTES for length in shape):
+        return False
+    # The file's length does not bound an empty tensor's other dimensions, and a loader sizes its model by them.
+    return all(shape) or math.prod(filter(None, shape)) <= _MOST_IN_EMPTY
 
 
 def _require_length(file_bytes: int, needed: int) -> None:

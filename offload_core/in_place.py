@@ -7,6 +7,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from .backends import Backend
+from .file_map import reading
 from .layout import is_plain
 from .ram.locked_pages import Tally, anonymous_pages
 from .ram.share import fits_in_ram
@@ -47,11 +48,12 @@ def show_to_device(weight: Weight, backend: Backend, scope: Scope) -> torch.Tens
     if not (weight.is_private or fits_in_ram(part.nbytes)):
         raise ValueError(f"{weight.name} cannot be read in place: {format_size(part.nbytes)} of RAM is not free.")
     pages = anonymous_pages(max(1, part.nbytes))
-    for offset, data in weight.origin.pieces:
-        for start in range(0, data.numel(), _BYTES_BETWEEN_CHECKS):
-            scope.checkpoint()
-            chunk = data[start : start + _BYTES_BETWEEN_CHECKS]
-            pages[offset + start :][: chunk.numel()].copy_(chunk)
+    with reading(weight.origin.files):
+        for offset, data in weight.origin.pieces:
+            for start in range(0, data.numel(), _BYTES_BETWEEN_CHECKS):
+                scope.checkpoint()
+                chunk = data[start : start + _BYTES_BETWEEN_CHECKS]
+                pages[offset + start :][: chunk.numel()].copy_(chunk)
     with torch.inference_mode(False):
         try:
             shown = backend.view_of_host(pages)

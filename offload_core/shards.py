@@ -1,11 +1,13 @@
 """Opens a model that is split into several safetensors files, by their index."""
 
-import json
 import re
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 
-from .checkpoint import LARGEST_HEADER, Checkpoint, open_checkpoint
+from .checkpoint import LARGEST_HEADER, Checkpoint, open_checkpoint, parsed_json
 from .errors import CheckpointError
+from .file_map import changed_error
+from .file_versions import file_version
 from .sizes import format_size
 
 INDEX_SUFFIX = ".index.json"
@@ -30,17 +32,23 @@ def whole_of(path: Path) -> Path:
     )
 
 
-def open_shards(index: Path) -> Checkpoint:
-    """Map every shard. Each tensor comes from the shard that the index names."""
+def open_shards(index: Path, open_shard: Callable[[Path], Checkpoint] = open_checkpoint) -> Checkpoint:
+    """Open every shard. Each tensor comes from the shard that the index names."""
     homes = _read_index(index)
     names = list(dict.fromkeys(homes.values()))
     present = {path.name for path in index.parent.iterdir() if path.is_file()}
     if missing := [name for name in names if name not in present]:
         raise CheckpointError(f"{index} lists {len(names)} shards, and its folder lacks {', '.join(missing)}.")
-    shards = {name: open_checkpoint(index.parent / name) for name in names}
+    versions = {name: file_version(index.parent / name) for name in names}
+    shards = {name: open_shard(index.parent / name) for name in names}
+    for name in names:  # Or a download under way could leave the first shards old and the last ones new.
+        if file_version(index.parent / name) != versions[name]:
+            raise changed_error(index.parent / name)
     for key, name in homes.items():
         if key not in shards[name].tensors:
-            raise CheckpointError(f"{index} puts {key!r} in {name}, which lacks it. They are from different downloads.")
+            raise CheckpointError(
+                f"{index} puts {key!r:.200} in {name}, which lacks it. They are from different downloads."
+            )
     metadata = {key: value for shard in shards.values() for key, value in (shard.metadata or {}).items()}
     return Checkpoint({key: shards[name].tensors[key] for key, name in homes.items()}, metadata or None)
 
@@ -49,8 +57,8 @@ def _read_index(index: Path) -> dict[str, str]:
     if index.stat().st_size > LARGEST_HEADER:
         raise CheckpointError(f"{index} is too large for an index. The limit is {format_size(LARGEST_HEADER)}.")
     try:
-        contents = json.loads(index.read_bytes())
-    except (ValueError, RecursionError) as error:
+        contents = parsed_json(index.read_bytes())
+    except ValueError as error:
         raise CheckpointError(f"{index} is not JSON ({error}). Download it again, from the file's own link.") from None
     homes = contents.get("weight_map") if isinstance(contents, dict) else None
     if not (homes and isinstance(homes, dict)):
@@ -59,6 +67,6 @@ def _read_index(index: Path) -> dict[str, str]:
         # Windows' rules are the stricter: both slashes and drives separate there.
         if not (isinstance(name, str) and name.isprintable() and PureWindowsPath(name).name == name):
             raise CheckpointError(
-                f"{index} names the shard {name!r}. A shard must be a file in the index's own folder."
+                f"{index} names the shard {name!r:.200}. A shard must be a file in the index's own folder."
             )
     return homes

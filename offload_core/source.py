@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from .backends.base import Piece, copy_pieces
-from .file_map import locate
+from .file_map import locate, reading
 from .layout import Layout, plain_parts, raw_bytes
 
 
@@ -31,6 +31,12 @@ class Source:
 
     def copy_to(self, memory: torch.Tensor) -> None:
         """Fill its part of a wire, on any device, by a blocking copy."""
-        for file_map in self.files:
-            file_map.require_unchanged()
-        copy_pieces(memory, self.pieces)
+        with reading(self.files):
+            copy_pieces(memory, self.sound_pieces())
+
+    def sound_pieces(self) -> list[Piece]:
+        """Its pieces, for a copy straight from where they lie. Those in the cache are checked the first time."""
+        for piece, span in zip(self.pieces, self.spans, strict=True):
+            if span is not None:
+                span.file_map.require_sound(span.offset, piece.data.numel())
+        return self.pieces

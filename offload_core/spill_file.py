@@ -4,10 +4,9 @@ import contextlib
 import errno
 import functools
 import os
-import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -15,6 +14,7 @@ import psutil
 import torch
 
 from .backends.address_space import ALIGNMENT
+from .cache_entries import make_room_on_disk
 from .cache_folder import CACHE_VARIABLE, cache_folder
 from .errors import SpillError
 from .file_map import FileMap
@@ -39,11 +39,25 @@ def sweep_leftovers() -> None:
 
 def write_spill_file(runs: Sequence[torch.Tensor], scope: Scope) -> list[torch.Tensor]:
     """Copy runs of bytes, from any device, into one new file. Returns the same bytes on its map."""
-    folder, total = spill_folder(), sum(align_up(run.numel(), ALIGNMENT) for run in runs)
+    sizes = [run.numel() for run in runs]
+    bounce = torch.empty(min(_CHUNK, max(sizes)), dtype=torch.uint8, device="cpu")
+
+    def on_host(run: torch.Tensor) -> Iterator[torch.Tensor]:
+        for chunk in run.split(_CHUNK):
+            yield chunk if chunk.device.type == "cpu" else bounce[: chunk.numel()].copy_(chunk)
+
+    return write_spill_chunks(sizes, map(on_host, runs), scope)
+
+
+def write_spill_chunks(
+    sizes: Sequence[int], runs: Iterable[Iterable[torch.Tensor]], scope: Scope
+) -> list[torch.Tensor]:
+    """The same for runs that come as chunks on the host. Each chunk may overwrite the one before."""
+    folder, total = spill_folder(), sum(align_up(nbytes, ALIGNMENT) for nbytes in sizes)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _prepare_once(folder)
-        if (free := shutil.disk_usage(folder).free) < total:
+        if (free := make_room_on_disk(folder, total)) < total:
             raise OSError(errno.ENOSPC, f"its disk has only {format_size(free)} free")
         with tempfile.TemporaryFile(dir=folder, suffix=_SUFFIX) as file:
             offsets = _write(file, runs, total, scope)
@@ -53,18 +67,16 @@ def write_spill_file(runs: Sequence[torch.Tensor], scope: Scope) -> list[torch.T
             f"Could not spill {format_size(total)} of weights to {folder}: {error.strerror or error}. "
             f"Nothing was changed. Make room there, or set {CACHE_VARIABLE} to another folder."
         ) from error
-    return [file_map.tensor(offset, torch.uint8, run.shape) for offset, run in zip(offsets, runs, strict=True)]
+    return [file_map.tensor(offset, torch.uint8, [nbytes]) for offset, nbytes in zip(offsets, sizes, strict=True)]
 
 
-def _write(file: IO[bytes], runs: Sequence[torch.Tensor], total: int, scope: Scope) -> list[int]:
+def _write(file: IO[bytes], runs: Iterable[Iterable[torch.Tensor]], total: int, scope: Scope) -> list[int]:
     """By `write` and not through the map, where a full disk would kill the process and the pages count as its own."""
     offsets = []
-    bounce = torch.empty(min(_CHUNK, total), dtype=torch.uint8, device="cpu")
     for run in runs:
         offsets.append(file.tell())
-        for chunk in run.split(_CHUNK):
-            on_host = chunk if chunk.device.type == "cpu" else bounce[: chunk.numel()].copy_(chunk)
-            file.write(on_host.numpy().data)
+        for chunk in run:
+            file.write(chunk.numpy().data)
             scope.advance(file.tell(), total)
         file.write(bytes(-file.tell() % ALIGNMENT))
     file.flush()

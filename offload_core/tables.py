@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .file_map import reading
 from .layout import is_plain
 from .placeholder import Placeholder
 from .weight import Weight
@@ -21,10 +22,9 @@ def plain_rows(table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
 
 def gathered(table: Weight, take_rows: TakeRows, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The rows that are asked for, each once, and the indices into those. Both are on the device."""
-    for file_map in table.files:
-        file_map.require_unchanged()
     wanted, positions = indices.cpu().unique(return_inverse=True)
-    rows = take_rows(table.stored, wanted).to(table.device)
+    with reading(table.files):
+        rows = take_rows(table.stored, wanted).to(table.device)
     return rows.to(table.recipe.dtype or rows.dtype), positions.to(table.device)
 
 

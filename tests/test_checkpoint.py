@@ -1,4 +1,6 @@
 import json
+import time
+import tracemalloc
 
 import pytest
 import safetensors.torch
@@ -21,7 +23,7 @@ SAVED = safetensors.torch.save(TENSORS, {"note": "kept"})
 
 
 def with_header(header, data=b"\0" * 16):
-    text = json.dumps(header).encode()
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
     return len(text).to_bytes(8, "little") + text + data
 
 
@@ -70,3 +72,38 @@ def test_a_damaged_header_never_points_outside_the_file(tmp_path_factory, positi
         assert path.name in str(refusal)
     else:
         assert all(locate(each).offset + each.nbytes <= len(SAVED) for each in tensors.values() if each.numel())
+
+
+def entry(shape, offsets=(0, 0), dtype="U8"):
+    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+
+
+ABSURD_HEADERS = {
+    "many dimensions": lambda: {"w": entry([1 << 47] * 400_000)},
+    "many dimensions of one": lambda: {"w": entry([1] * 1000, (0, 1))},
+    "an empty tensor that overflows": lambda: {"w": entry([0, 1 << 47, 1 << 47])},
+    "an empty tensor that would size a huge model": lambda: {"w": entry([0, 1 << 40])},
+    "a long number": lambda: {"w": entry([1], (10**4299, 10**4299 + 1))},
+    "far more than the file": lambda: {"w": entry([1 << 46], (0, 1 << 46))},
+    "the same bytes again and again": lambda: {str(index): entry([16], (0, 16)) for index in range(1000)},
+    "a long name": lambda: {"w" * 1_000_000: entry([1])},
+    "a long type": lambda: {"w": entry([0], dtype="F" * 1_000_000)},
+    "metadata that is a list": lambda: {"__metadata__": [1]},
+    "millions of values": lambda: b'{"w": [' + b"[]," * 2_500_000 + b"[]]}",
+    "deep nesting": lambda: b'{"w": ' + b"[" * 1_000_000,
+}
+
+
+@pytest.mark.parametrize("kind", ABSURD_HEADERS)
+def test_fault_c5_an_absurd_header_is_refused_at_once_and_in_little_memory(tmp_path, kind):
+    (tmp_path / "bad.safetensors").write_bytes(with_header(ABSURD_HEADERS[kind]()))
+    started = time.process_time()
+    tracemalloc.start()
+    try:
+        with pytest.raises(CheckpointError, match=r"bad\.safetensors") as refusal:
+            open_checkpoint(tmp_path / "bad.safetensors")
+        assert tracemalloc.get_traced_memory()[1] < 50 << 20
+    finally:
+        tracemalloc.stop()
+    assert time.process_time() - started < 5
+    assert len(str(refusal.value)) < 1000

@@ -148,7 +148,7 @@ def test_it_is_cached_mended_and_notices_a_changed_source(tmp_path, spill_folder
     for times_packed in (12, 12, 24):
         if times_packed == 24:
             (cached,) = spill_folder.parent.glob("weights/*.safetensors")
-            cached.write_bytes(cached.read_bytes()[:-99] + bytes(99))
+            cached.write_bytes(cached.read_bytes()[:-99] + b"\xff" * 99)
         with offload(model, cpu, weights="lossless"):
             assert torch.equal(model(x), twin(x))
         assert len(packed) == times_packed

@@ -152,7 +152,7 @@ def test_the_cache_is_keyed_by_source_and_settings(tmp_path, folder, encoded):
     safetensors.torch.save_file(stack(seed=1).state_dict(), path)
     shutil.copystat(moved, path)  # Other weights, with the same size and date.
     assert torch.equal(result_of(on_file(path)), result_of(stack(seed=1)))
-    assert all(len(safetensors.torch.load_file(each)) == 18 for each in folder.glob("*.safetensors"))
+    assert all(len(safetensors.torch.load_file(each)) == 19 for each in folder.glob("*.safetensors"))
 
 
 def test_one_changed_value_in_memory_is_another_model():
@@ -167,11 +167,12 @@ def test_one_changed_value_in_memory_is_another_model():
     [
         lambda data: b"",
         lambda data: data[:-1],
-        lambda data: data[:-5000] + bytes([data[-5000] ^ 1]) + data[-4999:],
+        lambda data: data[:-9000] + bytes([data[-9000] ^ 1]) + data[-8999:],
+        lambda data: data[:-20] + bytes([data[-20] ^ 1]) + data[-19:],
         lambda data: data.replace(b"blocks.0.up.codes", b"blocks.7.up.codes"),
-        lambda data: data.replace(b'"spillway_version": "1"', b'"spillway_version": "9"'),
+        lambda data: data.replace(b'"spillway_version": "2"', b'"spillway_version": "9"'),
     ],
-    ids=["empty", "cut short", "one bit", "a name", "another version"],
+    ids=["empty", "cut short", "one bit", "a checksum", "a name", "another version"],
 )
 def test_a_damaged_file_is_rebuilt(folder, caplog, damage):
     expected = result_of(stack())
@@ -218,11 +219,11 @@ def test_the_cap_drops_the_least_recently_used_and_only_our_own_files(folder, mo
     (first,) = folder.glob("*.safetensors")
     monkeypatch.setenv("SPILLWAY_CACHE_LIMIT", f"{first.stat().st_size * 5 // 2048} KB")
     (folder / "mine.safetensors").write_bytes(bytes(2 << 20))
-    (leftover := folder / f"{'0' * 32}-v1.partial").touch()
+    (leftover := folder / f"{'0' * 32}-v2.partial").touch()
     for seed in (1, 0, 2):
         time.sleep(0.02)
         result_of(stack(seed=seed))
-    assert (len([*folder.glob("*-v1.safetensors")]), first.exists(), leftover.exists()) == (2, True, False)
+    assert (len([*folder.glob("*-v2.safetensors")]), first.exists(), leftover.exists()) == (2, True, False)
     assert (folder / "mine.safetensors").exists()
     assert len(encoded) == 27
     monkeypatch.setenv("SPILLWAY_CACHE_LIMIT", "100 KB")

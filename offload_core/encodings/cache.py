@@ -4,29 +4,41 @@ import contextlib
 import errno
 import logging
 import os
-import re
 import shutil
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import filelock
 import torch
 
-from ..cache_folder import CACHE_VARIABLE, cache_folder
+from ..cache_entries import (
+    delete,
+    format_version,
+    is_partial,
+    label_file,
+    make_room_on_disk,
+    own_files,
+    weights_folder,
+)
+from ..cache_folder import CACHE_VARIABLE
 from ..errors import CheckpointError, SpillError
-from ..file_map import file_version
+from ..file_map import FileMap
 from ..scope import Scope
-from ..sizes import GIB, format_size, parse_size
+from ..sizes import GIB, MIB, format_size, parse_size
+from ..unmapped import Extent
 from . import cache_file
+from .cache_mending import Mender, Remake
 
 logger = logging.getLogger(__name__)
 
 LIMIT_VARIABLE = "SPILLWAY_CACHE_LIMIT"
 _DEFAULT_LIMIT = 64 * GIB
 _SECONDS_BETWEEN_CANCEL_CHECKS = 0.2
-# Nothing else in the folder is ever deleted.
-_OWN_FILE = re.compile(r"[0-9a-f]{32}-v\d+\.(safetensors|partial)")
+_CHECKED_AT_ONCE = 16 * MIB
+
+# Files that could be neither mended nor deleted. Windows keeps one for as long as it is mapped.
+_condemned: set[Path] = set()
 
 
 class CacheBusyError(RuntimeError):
@@ -38,6 +50,7 @@ class Contents(NamedTuple):
     layers: Sequence[str]
     expected_bytes: Callable[[], int]
     make: Callable[[], Generator[tuple[str, torch.Tensor], None, None]]
+    remake: Remake | None  # Without it nothing can be mended later, so the file is checked whole as it is opened.
 
 
 def cached(key: str, contents: Contents, scope: Scope) -> dict[str, torch.Tensor]:
@@ -45,52 +58,29 @@ def cached(key: str, contents: Contents, scope: Scope) -> dict[str, torch.Tensor
     folder = weights_folder()
     path = folder / f"{key}-v{cache_file.VERSION}.safetensors"
     with contextlib.suppress(CheckpointError, OSError):
-        return _open(path, scope)
+        return _open(path, contents, scope)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _only_writer(scope):
+            damage = None
             try:
-                return _open(path, scope)  # Another process may have made it meanwhile.
+                return _open(path, contents, scope)  # Another process may have made it meanwhile.
             except FileNotFoundError:
                 pass
             except CheckpointError as error:
                 if isinstance(error.__cause__, OSError):  # The system is short of something; the file may be sound.
                     raise
-                _discard(path, str(error).removesuffix(" Download it again."))
+                damage = str(error).removesuffix(" Download it again.")
+            if damage is not None:  # Only now has the error's traceback let go of the map.
+                _discard(path, damage)
+            _condemned.discard(path)
             _make(path, contents)
-            return _open(path, scope)
+            return _open(path, contents, scope, is_new=True)
     except OSError as error:
         raise SpillError(
             f"Could not write the encoded weights to {folder}: {error.strerror or error}. "
             f"Make room there, or set {CACHE_VARIABLE} to another folder."
         ) from error
-
-
-def weights_folder() -> Path:
-    return cache_folder().absolute() / "weights"
-
-
-def own_files() -> list[Path]:
-    return [path for path in weights_folder().glob("*") if _OWN_FILE.fullmatch(path.name)]
-
-
-def label_file(path: Path) -> Path:
-    return path.with_suffix(".label")
-
-
-def last_used(path: Path) -> int:
-    receipt = _receipt(path)
-    return receipt.stat().st_mtime_ns if path.suffix != ".partial" and receipt.exists() else 0
-
-
-def delete(path: Path) -> bool:
-    """False means that it is still there: Windows keeps a file that is mapped."""
-    try:
-        for each in (path, _receipt(path), label_file(path)):
-            each.unlink(missing_ok=True)
-    except PermissionError:
-        return not path.exists()
-    return True
 
 
 @contextlib.contextmanager
@@ -107,22 +97,45 @@ def _writer_lock() -> filelock.BaseFileLock:
     return filelock.FileLock(weights_folder() / "writer.lock")
 
 
-def _receipt(path: Path) -> Path:
-    """Says which state of the file is known to be sound. Its date is the file's last use.
-
-    Touching the file itself would look like a change to the processes that have it mapped.
-    """
-    return path.with_suffix(".checked")
-
-
-def _open(path: Path, scope: Scope) -> dict[str, torch.Tensor]:
-    version, checked = repr(file_version(path)).encode(), b""
-    with contextlib.suppress(OSError):
-        checked = _receipt(path).read_bytes()
-    tensors = cache_file.read(path, verify=checked != version, scope=scope)
+def _open(path: Path, contents: Contents, scope: Scope, is_new: bool = False) -> dict[str, torch.Tensor]:
+    if path in _condemned and path.exists():
+        raise CheckpointError(f"{path} is damaged.")
+    remake = contents.remake
+    tensors, file_map, data = cache_file.read(
+        path, lambda extents: Mender(path, extents, remake, lambda: _condemn(path))
+    )
+    if remake is None and not is_new:
+        _check_whole(path, file_map, data, scope)
     with contextlib.suppress(OSError):  # A read-only cache still serves.
-        _receipt(path).write_bytes(version)
+        _note_use(path, contents)
     return tensors
+
+
+def _check_whole(path: Path, file_map: FileMap, data: Extent, scope: Scope) -> None:
+    assert file_map.checksums is not None
+    end = data.offset + data.nbytes
+    for offset in range(data.offset, end, _CHECKED_AT_ONCE):
+        scope.checkpoint()
+        sectors = memoryview(file_map)[offset : min(end, offset + _CHECKED_AT_ONCE)]
+        if file_map.checksums.damaged(offset, sectors):
+            raise CheckpointError(f"{path} is damaged: a checksum is wrong.")
+    file_map.checksums.note_checked(*data)
+    file_map.leave_ram()
+
+
+def _condemn(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError:
+        _condemned.add(path)
+
+
+def _note_use(path: Path, contents: Contents) -> None:
+    label = label_file(path)
+    if label.exists():
+        label.touch()
+    else:
+        label.write_text(contents.label, encoding="utf-8", errors="replace")
 
 
 @contextlib.contextmanager
@@ -148,22 +161,28 @@ def _discard(path: Path, damage: str) -> None:
 
 def _make(path: Path, contents: Contents) -> None:
     folder, partial = path.parent, path.with_suffix(".partial")
-    nbytes = contents.expected_bytes() + cache_file.header_bytes(contents.layers)
+    nbytes = cache_file.file_bytes(contents.layers, contents.expected_bytes())
     limit = _limit_that_allows(nbytes)
     _make_room(limit - nbytes)
-    if (free := shutil.disk_usage(folder).free) < nbytes:
+    if (free := make_room_on_disk(folder, nbytes)) < nbytes:
         raise OSError(errno.ENOSPC, f"they take {format_size(nbytes)}, and its disk has only {format_size(free)} free")
     try:
         with contextlib.closing(contents.make()) as tensors:
-            cache_file.write(partial, contents.layers, tensors)
-        # Packed weights may come out larger than was expected.
+            cache_file.write(partial, contents.layers, _with_room(folder, tensors))
         if not _make_room(limit - partial.stat().st_size, sparing=partial):
             logger.warning("Spillway: the cache exceeds %s for now, since its files are in use.", format_size(limit))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    label_file(path).write_text(contents.label, encoding="utf-8", errors="replace")
-    _receipt(path).write_bytes(repr(file_version(path)).encode())
+
+
+def _with_room(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Packed weights may come out larger than was expected, and other programs write to the disk too."""
+    written = 0
+    for name, tensor in tensors:
+        written += tensor.nbytes
+        make_room_on_disk(folder, tensor.nbytes + cache_file.file_bytes((), written) - written)
+        yield name, tensor
 
 
 def _limit_that_allows(nbytes: int) -> int:
@@ -180,10 +199,11 @@ def _limit_that_allows(nbytes: int) -> int:
 
 def _make_room(most_bytes: int, sparing: Path | None = None) -> bool:
     """Returns whether the other files now take no more than that."""
-    sizes = {path: path.stat().st_size for path in own_files() if path != sparing}
+    sizes = {path: nbytes for path, nbytes in own_files().items() if path != sparing}
     held = sum(sizes.values())
-    for path in sorted(sizes, key=last_used):
-        # There is one writer at a time, so a partial file is what a crash left.
-        if (held > most_bytes or path.suffix == ".partial") and delete(path):
+    # There is one writer at a time, so a partial file is what a crash left.
+    useless = [path for path in sizes if is_partial(path) or format_version(path) < cache_file.VERSION]
+    for path in dict.fromkeys([*useless, *sizes]):
+        if (held > most_bytes or path in useless) and delete(path):
             held -= sizes[path]
     return held <= most_bytes

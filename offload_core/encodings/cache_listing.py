@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
+from ..cache_entries import delete, is_partial, label_file, last_used, own_files, weights_folder
 from ..file_map import mapped_paths
 from . import cache
 
@@ -18,24 +19,21 @@ class Entry(NamedTuple):
 def entries() -> list[Entry]:
     """The most recently used first."""
     found, mapped = [], mapped_paths()
-    for path in _whole_files():
+    for path, nbytes in own_files().items():
         with contextlib.suppress(FileNotFoundError):  # A writer may be making room.
-            found.append(Entry(_label(path), path.stat().st_size, cache.last_used(path) / 1e9, path in mapped))
+            if not is_partial(path):
+                found.append(Entry(_label(path), nbytes, last_used(path) / 1e9, path in mapped))
     return sorted(found, key=lambda entry: entry.last_used, reverse=True)
 
 
 def clear() -> None:
     """Delete all but what this process has loaded. Raises `CacheBusyError` while a model is being written."""
-    if cache.weights_folder().is_dir():
+    if weights_folder().is_dir():
         with cache.no_writer():
-            for path in {*cache.own_files()} - mapped_paths():
-                cache.delete(path)
-
-
-def _whole_files() -> list[Path]:
-    return [path for path in cache.own_files() if path.suffix != ".partial"]
+            for path in {*own_files()} - mapped_paths():
+                delete(path)
 
 
 def _label(path: Path) -> str:
-    label = cache.label_file(path)
+    label = label_file(path)
     return label.read_text(encoding="utf-8", errors="replace") if label.exists() else path.name

@@ -12,6 +12,7 @@ from ...kernels import packing
 from ...kernels.packing import SPAN, STRIP, Format, padded
 from ...kernels.quantizing import quantize_in_slices
 from ...kernels.work_split import MOST_FUSED_ROWS
+from ..file_map import require_sound
 from .base import Parts, ReadRows, Shape
 from .on_card import kernels_or_none
 
@@ -84,6 +85,8 @@ class MarlinEncoding:
     def _decode_as_packed(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         codes, scales = parts["codes"], parts["scales"]
         kernels = kernels_for(codes.device, dtype)
+        if codes.is_cpu:  # A merge or a save decodes them where they lie in the cache.
+            require_sound(parts.values())
         weights = (packing if kernels is None else kernels).decode(codes, scales, self.format, dtype)
         return weights if weights.shape == shape else weights[: shape[0], : shape[1]]
 

@@ -61,9 +61,11 @@ class StagingSlot:
         self._locks.backend.push_range(f"spillway read {label}")
         try:
             pages = self._allocate() if self._pages is None else self._pages
-            if pages is not None:
-                for cut in chunk:
+            for cut in chunk:
+                if pages is not None:
                     self._read(cut, pages.data_ptr(), cached)
+                elif cut.span is not None:
+                    cut.span.file_map.require_sound(cut.span.offset, cut.piece.data.numel())
         finally:
             self._locks.backend.pop_range()
 

@@ -9,12 +9,13 @@ from concurrent.futures import wait
 
 import pytest
 import torch
-from core_support import delay_compute_at_random, delay_copies, make_stack, size_of
+from core_support import delay_compute_at_random, delay_copies, make_stack, size_of, stall_compute
 from hypothesis import given
 from hypothesis import strategies as st
 from ram_support import settle, watch_reads
 
 from spillway.offload_core import Scope, file_map, offload, to_mmap
+from spillway.offload_core.backends import backend_for
 from spillway.offload_core.file_reads import SECTOR
 from spillway.offload_core.ram import gil, locker, staging_slot
 from spillway.offload_core.ram.staging_slot import cut_into_chunks
@@ -56,6 +57,71 @@ def test_pinned_serves_where_direct_does_not(mapped, driver, device, monkeypatch
     assert driver.bytes_locked(in_file=False) == report.streamed_bytes_per_step
     handle.release()
     assert driver.locked == {}
+
+
+@pytest.mark.parametrize("pins_too", [False, True])
+def test_fault_b10_direct_is_tried_again_after_a_refusal(mapped, driver, device, pins_too):
+    handle = half_resident(mapped, device)
+    settle(handle, *mapped)
+    if not driver.bytes_locked(in_file=True) and device.type == "cuda":
+        pytest.skip("this driver does not register read-only file maps")
+    handle.free_ram()
+    driver.refuses = lambda read_only: read_only or pins_too
+    settle(handle, *mapped)
+    copies = driver.locked.copy()
+    settle(handle, *mapped)
+    assert (driver.locked, driver.bytes_locked(in_file=True)) == (copies, 0)
+    driver.refuses = lambda read_only: False
+    streamed = settle(handle, *mapped).streamed_bytes_per_step
+    assert driver.bytes_locked(in_file=False) == 0 < streamed <= driver.bytes_locked(in_file=True)
+
+
+def test_fault_b10_a_driver_that_takes_only_the_probe_is_asked_ever_less_often(mapped, driver, device, monkeypatch):
+    backend, copies = backend_for(device), []
+    register, copied = backend.register, locker.Locks._copied
+    monkeypatch.setattr(
+        backend,
+        "register",
+        lambda at, n, read_only: not (read_only and n > mmap.PAGESIZE) and register(at, n, read_only),
+    )
+    handle = half_resident(mapped, device)
+    for _ in range(3):
+        settle(handle, *mapped)
+    monkeypatch.setattr(locker.Locks, "_copied", lambda *job: copies.append(None) or copied(*job))
+    assert [settle(handle, *mapped, steps=1).staged_bytes_per_step for _ in range(2)] == [0, 0]
+    assert not copies
+
+
+@pytest.mark.parametrize("route", ["direct", "pinned", "staged"])
+def test_fault_c7_without_locking_nothing_is_registered(mapped, driver, device, monkeypatch, caplog, route):
+    monkeypatch.setenv("SPILLWAY_HOST_ROUTE", route)
+    handle = half_resident(mapped, device)
+    handle._engine.host.restrict(locking=False, overlap=True)
+    assert settle(handle, *mapped).staged_bytes_per_step > 0
+    assert handle._engine.host.own_copy("state", torch.ones(64 * KIB)).origin.locked is None
+    assert driver.peak_bytes == 0
+    assert "pinned" not in caplog.text
+
+
+@pytest.mark.parametrize("route", ["direct", "staged"])
+def test_fault_c7_without_overlap_a_copy_runs_alone(mapped, device, monkeypatch, route):
+    monkeypatch.setenv("SPILLWAY_HOST_ROUTE", route)
+    handle, ran_alone = half_resident(mapped, device), []
+    host, backend = handle._engine.host, backend_for(device)
+    host.restrict(locking=True, overlap=False)
+    send = host.send
+
+    def watched(*copy, **options):
+        stall_compute(device, 0.002)
+        computed = backend.mark()
+        transfer = send(*copy, **options)
+        ran_alone.append(transfer.finished.query() and computed.query())
+        return transfer
+
+    monkeypatch.setattr(host, "send", watched)
+    delay_copies(monkeypatch, device, seconds=0.0005)
+    settle(handle, *mapped, steps=2)
+    assert set(ran_alone) == {True}
 
 
 def test_steps_do_not_wait_for_pinned_copies(mapped, device, monkeypatch):
@@ -223,7 +289,6 @@ def test_fault_14_a_tied_weight_is_pinned_twice(mapped, driver, device, caplog, 
 def test_fault_14_the_drivers_own_refusal_leaves_no_error(device):
     if device.type != "cuda":
         pytest.skip("only a GPU's driver refuses")
-    from spillway.offload_core.backends import backend_for
     from spillway.offload_core.backends.torch_cuda import TorchCudaBackend
     from spillway.offload_core.ram.locked_pages import anonymous_pages
 

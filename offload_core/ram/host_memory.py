@@ -57,6 +57,17 @@ class HostMemory:
         self._traffic = Traffic()
         self._tiers: dict[Source, Tier] = {}
         self._read_at = -math.inf
+        self._overlaps = True
+        self._is_in_run = False
+
+    def restrict(self, locking: bool, overlap: bool) -> None:
+        """Call before the first step.
+
+        Without `locking` no memory is registered or pinned. Without `overlap` no copy runs beside compute.
+        """
+        self._may_lock &= locking
+        self._locks.may_pin &= locking
+        self._overlaps &= overlap
 
     @property
     def locked_bytes(self) -> int:
@@ -110,6 +121,9 @@ class HostMemory:
         """Start reading what the coming step needs first."""
         changed, self._traffic = traffic != self._traffic, traffic
         is_due = time.monotonic() > self._read_at + SECONDS_BETWEEN_READINGS
+        if is_due or not self._is_in_run:
+            changed |= self._locker.retry_direct()
+        self._is_in_run = True
         if changed or (is_due and (traffic.order or traffic.on_demand)):
             self._read_at = time.monotonic()
             pressure.look(sparing=self)
@@ -141,6 +155,13 @@ class HostMemory:
 
     def send(self, weight: Weight, target: torch.Tensor, after: Sequence[Event], timed: bool) -> Transfer:
         """Enqueue the copy of a weight's wire into device memory."""
+        if self._overlaps:
+            return self._enqueue(weight, target, after, timed)
+        transfer = self._enqueue(weight, target, [*after, self._backend.mark()], timed)
+        transfer.finished.synchronize()
+        return transfer
+
+    def _enqueue(self, weight: Weight, target: torch.Tensor, after: Sequence[Event], timed: bool) -> Transfer:
         self._backend.push_range(weight.copy_label)
         try:
             if self._stager is None and len(weight.sources) == 1 and (locked := self._locker.pieces(weight.sources[0])):
@@ -152,7 +173,7 @@ class HostMemory:
                 if locked is None and self._stager is not None:
                     transfers += self._stager.send(source, target, () if transfers else after, timed)
                 else:
-                    unstaged += locked or source.pieces
+                    unstaged += locked or source.sound_pieces()
                 self._locker.start(source)
             if unstaged or not transfers:
                 transfers.append(self._backend.copy(target, unstaged, () if transfers else after, timed))
@@ -167,6 +188,7 @@ class HostMemory:
         if all(self._locker.pieces(source) is not None for source in self._tiers):
             self._resize_staging(0)
         self._locker.forget_refusals()
+        self._is_in_run = False
         self._traffic = self._traffic._replace(order=self._traffic.streamed, in_order=False)
 
     def release(self) -> None:

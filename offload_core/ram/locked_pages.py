@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from ..backends import Backend
-from ..file_map import FileSpan, leave_working_set
+from ..file_map import FileSpan, leave_working_set, reading
 from ..sizes import align_up
 
 PAGE = mmap.PAGESIZE
@@ -54,22 +54,25 @@ class LockedPages:
         self.close.atexit = False
 
     def lock_in_file(self, span: FileSpan, nbytes: int) -> torch.Tensor | None:
-        """Return a locked view of a file's bytes. None means that the system or the driver refused."""
+        """Return a locked view of a file's bytes. Raises `OSError` if the system or the driver refuses.
+
+        None means that other weights have these pages in every view.
+        """
         start, end = span.offset, span.offset + nbytes
         low, high = start - start % PAGE, align_up(end, PAGE)
-        try:
-            view = span.file_map.claim(low, high)
-        except OSError:
-            return None
+        view = span.file_map.claim(low, high)
         if view is None:
             return None
         self._undo.append(lambda: view.claimed.discard((low, high)))
-        span.file_map.require_unchanged()
         pages = view.data[low:high]
         self._undo.append(lambda: leave_working_set(pages.data_ptr(), pages.numel()))
         # Fault the pages in here, in parallel with other workers, and not under the driver's lock.
-        pages[::PAGE].max()
-        return view.data[start:end] if self._register(pages, high - low, in_file=True) else None
+        with reading([span.file_map]):
+            span.file_map.require_sound(start, nbytes, through=view)
+            pages[::PAGE].max()
+        if not self._register(pages, high - low, in_file=True):
+            raise OSError("the driver refused")
+        return view.data[start:end]
 
     def pin(self, pages: torch.Tensor) -> bool:
         """Lock what `anonymous_pages` gave. False means that the driver refused."""

@@ -1,5 +1,6 @@
 """The `direct` and `pinned` routes: locks streamed weights on worker threads, behind the first step."""
 
+import contextlib
 import ctypes
 import itertools
 import logging
@@ -13,6 +14,7 @@ import torch
 
 from ..backends import Backend
 from ..backends.base import Piece
+from ..errors import CheckpointError
 from ..file_map import FileSpan
 from ..sizes import KIB
 from ..source import Source
@@ -33,6 +35,7 @@ def locked_size(source: Source) -> int:
 class _Locked(NamedTuple):
     pages: LockedPages
     pieces: list[Piece]
+    stands_in: bool  # Whether it holds a pinned copy only because `direct` was refused.
 
 
 class Locks:
@@ -41,27 +44,42 @@ class Locks:
     def __init__(self, backend: Backend, allow_direct: bool) -> None:
         self.backend = backend
         self.tally = Tally()
+        self.may_pin = True  # False if the user has forbidden it.
         self.allow_direct = allow_direct
         self.allow_pinned = True
+        self.refused_span: FileSpan | None = None  # Where `direct` was refused, until it is accepted again.
         self.direct_works = False
         self._first_refusal = iter([True])  # Of all the workers that are refused together, one gets this.
+        self._first_direct_refusal = iter([True])
 
     def pin(self, locked: LockedPages, pages: torch.Tensor) -> bool:
-        return locked.pin(pages) or self._refuse_pins()
+        return self.may_pin and (locked.pin(pages) or self._refuse_pins())
+
+    def accepts_direct_again(self) -> bool:
+        """Ask the driver for one page of what it refused."""
+        span, probe = self.refused_span, LockedPages(self.backend, self.tally)
+        with contextlib.suppress(OSError, CheckpointError):
+            if span is not None and probe.lock_in_file(span, 1) is not None:
+                self.refused_span = None
+        probe.close()
+        return self.refused_span is None
 
     def lock(self, source: Source) -> _Locked | None:
         self.backend.push_range(f"spillway lock {source.name}")
-        locked = _Locked(LockedPages(self.backend, self.tally), [])
+        pages, pieces, stands_in = LockedPages(self.backend, self.tally), [], False
         try:
             parts = zip(source.pieces, source.spans, strict=True)
-            for in_place, group in itertools.groupby(parts, key=self._suits_direct):
-                neighbours = list(group)
+            for suits_direct, group in itertools.groupby(parts, key=self._suits_direct):
+                neighbours, in_place = list(group), suits_direct and self.refused_span is None
                 for run in ([part] for part in neighbours) if in_place else [neighbours]:
-                    piece = (in_place and self._in_file(locked.pages, *run[0])) or self._copied(locked.pages, run)
+                    piece = self._in_file(pages, *run[0]) if in_place else None
+                    if piece is None:
+                        stands_in |= suits_direct and self.refused_span is not None
+                        piece = self._copied(pages, run)
                     if piece is None:
                         return None
-                    locked.pieces.append(piece)
-            return locked
+                    pieces.append(piece)
+            return _Locked(pages, pieces, stands_in)
         except Exception:
             # The weight stays staged. If the file is at fault, that read reports the cause to the step.
             logger.debug("Spillway: could not lock %s.", source.name, exc_info=True)
@@ -73,14 +91,15 @@ class Locks:
         return self.allow_direct and part[1] is not None and part[0].data.numel() >= _SMALLEST_DIRECT
 
     def _in_file(self, locked: LockedPages, piece: Piece, span: FileSpan | None) -> Piece | None:
-        data = None if span is None else locked.lock_in_file(span, piece.data.numel())
-        self.direct_works = data is not None
-        if data is not None:
-            return Piece(piece.offset, data)
-        if self.allow_direct:
-            self.allow_direct = False
-            logger.info("Spillway: the driver will not read the model's file in place, so pinned copies are used.")
-        return None
+        try:
+            data = None if span is None else locked.lock_in_file(span, piece.data.numel())
+        except OSError:
+            self.direct_works, self.refused_span = False, span
+            if next(self._first_direct_refusal, False):
+                logger.info("Spillway: the driver will not read the model's file in place, so pinned copies are used.")
+            return None
+        self.direct_works = self.refused_span is None
+        return None if data is None else Piece(piece.offset, data)
 
     def _copied(self, locked: LockedPages, parts: Sequence[tuple[Piece, FileSpan | None]]) -> Piece | None:
         if not self.allow_pinned:
@@ -113,17 +132,28 @@ class Locker:
         self._jobs: dict[Source, Future[_Locked | None]] = {}
         self._ready: dict[Source, list[Piece]] = {}  # Asking a job takes two locks, and every layer asks.
         self._unlocking: list[Future[None]] = []
+        self._calls_waited, self._calls_to_wait = 0, 1
         self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="spillway-lock")
         weakref.finalize(self, self._workers.shutdown, wait=False, cancel_futures=True)
 
     def want(self, sources: Collection[Source]) -> None:
         """Say what `start` may lock, in the order of use. All else is unlocked, in the background."""
         self._wanted = sources
-        for source in [source for source in self._jobs if source not in sources]:
-            job = self._jobs.pop(source)
-            self._ready.pop(source, None)
-            if not job.cancel():
-                self._unlocking.append(self._workers.submit(_unlock, job))
+        self._drop([source for source in self._jobs if source not in sources])
+
+    def retry_direct(self) -> bool:
+        """Call between steps. Returns whether the driver has relented; the copies that stood in are then dropped."""
+        if self._locks.refused_span is None:
+            return False
+        self._calls_waited += 1
+        if self._calls_waited < self._calls_to_wait or not self._locks.accepts_direct_again():
+            return False
+        # A driver that takes one page and then refuses the weights again would have them copied again and again.
+        self._calls_waited, self._calls_to_wait = 0, 8 * self._calls_to_wait
+        results = {source: job.result() for source, job in self._jobs.items() if job.done()}
+        self._drop([source for source, locked in results.items() if locked is None or locked.stands_in])
+        self.finish_unlocking()
+        return True
 
     def start(self, source: Source) -> None:
         if source in self._wanted and source not in self._jobs:
@@ -158,6 +188,13 @@ class Locker:
     def finish_unlocking(self) -> None:
         wait(self._unlocking)
         self._unlocking = []
+
+    def _drop(self, sources: Sequence[Source]) -> None:
+        for source in sources:
+            job = self._jobs.pop(source)
+            self._ready.pop(source, None)
+            if not job.cancel():
+                self._unlocking.append(self._workers.submit(_unlock, job))
 
 
 def _unlock(job: Future[_Locked | None]) -> None:

@@ -1,21 +1,29 @@
 """Opens a model's file, whatever its form, and refuses by name what ComfyUI cannot read."""
 
 import contextlib
+import functools
 import pickle
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import comfy.model_management
 import comfy.utils
 import torch
+from torch.utils._pytree import tree_leaves
 
-from ...offload_core.checkpoint import Checkpoint, open_checkpoint
+from ...offload_core.checkpoint import Checkpoint, open_checkpoint, read_checkpoint
 from ...offload_core.errors import CheckpointError
+from ...offload_core.file_map import FileMap, changed_error, files_of, reading
+from ...offload_core.file_versions import file_version
+from ...offload_core.layout import is_plain
 from ...offload_core.ram.share import fits_in_ram
 from ...offload_core.shards import is_index, open_shards, whole_of
 from ...offload_core.spill import spilled
+from ...offload_core.torch_file import with_values
 from .progress import watched_by_comfyui
+from .quantization_marks import refuse_unmarked_scales
 
 _SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
 # By the end of a tensor's name. ComfyUI would leave these layers empty, or fail on their shapes.
@@ -41,23 +49,40 @@ def read_model_file(path: str) -> Checkpoint:
     if complaint := complaint_about_name(path):
         raise CheckpointError(complaint)
     whole = whole_of(Path(path))
+    open_safetensors: Callable[[Path], Checkpoint] = open_checkpoint
+    if comfy.utils.DISABLE_MMAP:
+        open_safetensors = functools.partial(read_checkpoint, scope=watched_by_comfyui())
     if is_index(whole):
-        checkpoint = open_shards(whole)
+        checkpoint = open_shards(whole, open_safetensors)
     else:
-        checkpoint = open_checkpoint(path) if path.lower().endswith(_SAFETENSORS_SUFFIXES) else _read_torch_file(path)
+        checkpoint = (
+            open_safetensors(whole) if path.lower().endswith(_SAFETENSORS_SUFFIXES) else _read_torch_file(whole)
+        )
     _refuse_other_layouts(path, checkpoint.tensors)
+    with reading(_files_of([checkpoint.tensors])):
+        refuse_unmarked_scales(path, checkpoint)
     return checkpoint
 
 
 @contextlib.contextmanager
-def blaming(name: str, kind: str) -> Iterator[None]:
-    """ComfyUI's errors about a file's keys and shapes do not say which file it was."""
-    try:
-        yield
-    except (AssertionError, LookupError, RuntimeError) as error:
-        if comfy.model_management.is_oom(error):
-            raise
-        raise CheckpointError(f"{name} is not {kind} that this ComfyUI knows: {str(error)[:500]}") from error
+def blaming(name: str, kind: str, *states: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """ComfyUI's errors about a file's keys and shapes do not say which file it was.
+
+    `states` are the tensors that it is given. If their file changes while it loads them, that is the error.
+    """
+    with reading(_files_of(states)):
+        try:
+            yield
+        except (AssertionError, LookupError, RuntimeError) as error:
+            if comfy.model_management.is_oom(error):
+                raise
+            raise CheckpointError(f"{name} is not {kind} that this ComfyUI knows: {str(error)[:500]}") from error
+
+
+def _files_of(states: Iterable[Mapping[str, Any]]) -> set[FileMap]:
+    return files_of(
+        each for state in states for each in state.values() if is_plain(each) and each.layout == torch.strided
+    )
 
 
 def _refuse_other_layouts(path: str, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -69,17 +94,55 @@ def _refuse_other_layouts(path: str, tensors: Mapping[str, torch.Tensor]) -> Non
             )
 
 
-def _read_torch_file(path: str) -> Checkpoint:
-    """One too large for RAM goes straight to a spill file. torch can map only its zip format."""
+def _read_torch_file(path: Path) -> Checkpoint:
+    version = file_version(path)
     try:
-        if fits_in_ram(Path(path).stat().st_size) or not zipfile.is_zipfile(path):
-            return Checkpoint(*comfy.utils.load_torch_file(path, return_metadata=True))
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, EOFError, LookupError, RuntimeError) as error:
-        raise CheckpointError(f"{path} is damaged, or is not a torch checkpoint of tensors alone.") from error
-    # Where the stock loader looks for the weights.
+        state = _torch_state(path)
+    except Exception as error:
+        if file_version(path) != version:
+            raise changed_error(path) from None
+        if isinstance(error, pickle.UnpicklingError | zipfile.BadZipFile | EOFError | LookupError | RuntimeError):
+            raise CheckpointError(f"{path} is damaged, or is not a torch checkpoint of tensors alone.") from error
+        raise
+    if file_version(path) != version:
+        raise changed_error(path)
+    return Checkpoint(state, None)
+
+
+def _torch_state(path: Path) -> dict[str, Any]:
+    """One too large for RAM goes straight to a spill file. Only torch's zip format can be read in parts."""
+    may_map, fits = not comfy.utils.DISABLE_MMAP, fits_in_ram(path.stat().st_size)
+    mapped, is_zip = may_map and comfy.utils.MMAP_TORCH_FILES, zipfile.is_zipfile(path)
+    if is_zip and (mapped or not fits) and (state := _read_in_parts(path, mapped)) is not None:
+        return state
+    if fits or not (is_zip and may_map):
+        return _loaded(path, map_location="cpu")
+    state = _loaded(path, map_location="cpu", mmap=True)
+    tensors = _tensors_in(state)
+    return state | dict(zip(tensors, spilled(list(tensors.values()), watched_by_comfyui()), strict=True))
+
+
+def _read_in_parts(path: Path, mapped: bool) -> dict[str, Any] | None:
+    """The engine would take torch's own map for RAM, and nothing would guard it. None means that torch must read it."""
+    try:
+        state = _loaded(path, map_location="meta")
+    except NotImplementedError:  # Not every kind of tensor exists on that device.
+        return None
+    shells = _tensors_in(state)
+    if sum(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(state)) > len(shells):  # Some are nested.
+        return None
+    tensors = with_values(shells, path, mapped, watched_by_comfyui())
+    return None if tensors is None else state | tensors
+
+
+def _loaded(path: Path, **options: Any) -> dict[str, Any]:
+    """The weights, from where the stock loader looks for them."""
+    state: dict[str, Any] = torch.load(path, weights_only=True, **options)
+    if not isinstance(state, dict):
+        raise LookupError("it holds no names")
     inner = state.get("state_dict", next(iter(state.values())) if len(state) == 1 else None)
-    state = inner if isinstance(inner, dict) else state
-    tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-    copies = spilled(list(tensors.values()), watched_by_comfyui())
-    return Checkpoint(state | dict(zip(tensors, copies, strict=True)), None)
+    return inner if isinstance(inner, dict) else state
+
+
+def _tensors_in(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    return {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}

@@ -6,7 +6,7 @@ import folder_paths
 from comfy_api.latest import io
 
 from ..offload_core.encodings.table import ENCODINGS, UNENCODED
-from ..offload_core.file_map import file_version
+from ..offload_core.file_versions import file_version
 from ..offload_core.shards import is_index
 from .host.devices import DEFAULT_DEVICE, device_choices
 from .host.files import complaint_about_name, joined

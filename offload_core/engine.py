@@ -14,6 +14,7 @@ from .arbiter import Priority, arbiter_for
 from .encodings.base import Packing
 from .encodings.packing import packed_weights
 from .expert_banks import warn_of_whole_read
+from .file_map import reading
 from .layout import Layout
 from .loading_progress import LoadingProgress
 from .parameters import Parameters
@@ -51,6 +52,7 @@ class Engine:
         self.name = name
         self.turn = threading.RLock()
         self.step_thread: int | None = None
+        self.runs = 0
         self.is_released = False
         self.changes = 0  # How often other code has changed the module or its weights.
         self.before_reading_table: Callable[[], None] | None = None
@@ -222,6 +224,7 @@ class Engine:
         self.tracer.begin_run(new_workload=self.allowance.expect(workload, activation_bytes))
 
     def end_run(self) -> None:
+        self.backend.mark().synchronize()
         self.tracer.read_finished_steps(wait=True)
         self.host.end_run()
 
@@ -304,7 +307,6 @@ class Engine:
         with self._serving(trace, LoadingProgress(self.scope, self.residents.scheduled) if loading else None):
             self.streamers.scheduled.prefetch()
             yield
-        self.parameters.require_unchanged_files()
         self.tracer.end_step(trace)
         stats = self.tracer.stats
         stats.staged_bytes_per_step, stats.disk_bytes_per_step = self.host.staged_bytes(), self.host.disk_bytes()
@@ -313,14 +315,12 @@ class Engine:
 
     @contextlib.contextmanager
     def _partial_step(self) -> Iterator[None]:
-        self.parameters.require_unchanged_files()
         self.take_up_changes()
         self._take_up_states()
         if self.parameters.sites.at_rest or not self.placement.is_current:
             self.prepare()
         with self._serving(StepTrace(), None):
             yield
-        self.parameters.require_unchanged_files()
 
     @contextlib.contextmanager
     def _serving(self, trace: StepTrace, progress: LoadingProgress | None) -> Iterator[None]:
@@ -334,8 +334,11 @@ class Engine:
         caches_casts = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
-            with self.host.stepping():
+            with reading(self.parameters.files), self.host.stepping():
                 yield
+                # The device reads a file's pages later than it is told to. A run waits for that only at its end.
+                if not self.runs and self.parameters.files and (trace.streamed_bytes or trace.loaded_bytes):
+                    self.backend.mark().synchronize()
         finally:
             torch.set_autocast_cache_enabled(caches_casts)
             self.step_thread, vbar.running, self.server.on_use = None, False, None

@@ -20,7 +20,6 @@ from .checksums import Checksums
 from .errors import CheckpointError
 from .file_reads import SECTOR, read_at
 from .file_versions import FileWatch
-from .file_versions import file_version as file_version
 from .sizes import align_up
 
 _LOAD_AGAIN = "Load it again; in ComfyUI, queue the job again."

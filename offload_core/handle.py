@@ -40,7 +40,6 @@ class Offloaded:
         self._insight = Insight(engine)
         # Each with the quantized weight that took its place.
         self._originals = [(site, site.table[site.name], original) for site, original in originals]
-        self._runs = 0
         for weight in engine.parameters.sites:
             engine.parameters.renew_placeholder(weight)
         self._forwards = Forwards(entry)
@@ -106,17 +105,18 @@ class Offloaded:
         `workload`, such as the input's shape, stays the same. A run inside another only adds its scope.
         """
         with self._between_steps() as engine:
-            if is_outermost := not self._runs:
+            if is_outermost := not engine.runs:
                 engine.begin_run(workload, activation_bytes)
         try:
-            self._runs += 1
+            engine.runs += 1
             with engine.watched_by(scope):
                 yield
         finally:
-            self._runs -= 1
-            if not self._runs:
+            engine.runs -= 1
+            if not engine.runs:
                 with engine.exclusively():
                     engine.end_run()
+        engine.parameters.require_unchanged_files()
         if is_outermost and engine.tracer.stats.steps:
             report = self.report()
             waited = report.waiting_seconds_per_step > _WAITING_WORTH_ADVICE * (report.step_seconds or math.inf)

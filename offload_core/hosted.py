@@ -136,8 +136,7 @@ class Hosted:
 
     def restrict_copies(self, locking: bool, overlap: bool) -> None:
         """Without `locking` no RAM is locked, and without `overlap` no copy runs beside the compute."""
-        if not (locking and overlap):
-            self._engine.host.restrict(locking, overlap)
+        self._engine.host.restrict(locking, overlap)
 
     def time_runs_while(self, is_watched: Callable[[], bool]) -> None:
         self._engine.tracer.is_watched = is_watched

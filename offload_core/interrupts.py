@@ -48,8 +48,9 @@ def held_back() -> Iterator[None]:
     finally:
         try:
             for number, handler in handlers.items():
+                own = handler.own
                 if signal.getsignal(number) is handler:
-                    signal.signal(number, handler.own)
+                    signal.signal(number, own)
         finally:
             _is_holding = False
             deliver()

@@ -56,7 +56,7 @@ class Placeholder(ServesCopies):
     _index: int
     _lender: "weakref.ref[Lender]"
     _at_rest: bool
-    _is_view: bool
+    _is_alias: bool
     _viewed: Part | None  # The whole part's layout, unless this is all of it.
 
     @staticmethod
@@ -75,7 +75,7 @@ class Placeholder(ServesCopies):
             cls, part.shape, part.stride, offset, dtype=part.dtype, device=_HOST if at_rest else weight.device
         )
         placeholder.__dict__.update(_link=_Link(weight), _index=index, _lender=lender, _at_rest=at_rest)
-        placeholder._is_view, placeholder._viewed = False, None
+        placeholder._is_alias, placeholder._viewed = False, None
         return placeholder
 
     @property
@@ -130,7 +130,7 @@ class Placeholder(ServesCopies):
 
     def _view(self, kind: "type[Placeholder]", like: torch.Tensor | None) -> "Placeholder":
         view = kind(self._weight, self._index, self._lender, self._at_rest, like)
-        view._link, view._is_view = self._link if self._is_view else _link_of_views(self._weight), True
+        view._link, view._is_alias = self._link if self._is_alias else _link_of_views(self._weight), True
         if like is not None:
             view._viewed = self._viewed or _part(self._weight, self._index, self._at_rest)
         return view
@@ -145,7 +145,7 @@ class Placeholder(ServesCopies):
         _before_access(self)
         weight = self._weight.unpatched if self._at_rest else self._weight.detour or self._weight
         is_same = weight.plain_dtype == weight.stored.dtype if self._at_rest else weight.is_served_as_stored
-        weight.require_unchanged_files()
+        weight.require_readable()
         return plain_parts(weight.stored)[self._index].detach() if is_same else None
 
     def _owned(self) -> torch.Tensor:
@@ -154,14 +154,14 @@ class Placeholder(ServesCopies):
 
     def _exposed(self) -> torch.Tensor:
         """The values for a kernel that takes raw memory: where they are, or in a copy that is kept."""
-        if self.device == _HOST and self._is_view and (stored := self._stored()) is not None:
+        if self.device == _HOST and self._is_alias and (stored := self._stored()) is not None:
             return self.view_of(stored)
         with _lending([self], keep_others=True) as leases:
             lease = leases[self._weight, self._at_rest]
             values = self.view_of(plain_parts(lease.tensor)[self._index]).detach()
         if lease.memory is None:
             keep_exposed(self._weight, values)
-            if self._is_view and self.device == _HOST:  # A saver takes all the addresses before it reads any.
+            if self._is_alias and self.device == _HOST:  # A saver takes all the addresses before it reads any.
                 self.__dict__.setdefault("_addressed", []).append(values)
         return values
 
@@ -180,8 +180,8 @@ class Placeholder(ServesCopies):
             returns &= values._lender() is self._lender() and other.unpatched is (other.detour or other)
             new = other.snapshot() if returns else values._owned()
         with interrupts.held_back():
-            if self._is_view:  # It becomes a tensor of its own.
-                self._link, self._is_view, self._viewed = _Link(weight.snapshot()), False, None
+            if self._is_alias:  # It becomes a tensor of its own.
+                self._link, self._is_alias, self._viewed = _Link(weight.snapshot()), False, None
             elif (shared := _links_of_views.pop(weight, None)) and (link := shared()):
                 link.weight = weight.snapshot()
             _write(self, new, is_served)
@@ -294,7 +294,7 @@ def _part(weight: Weight, index: int, at_rest: bool) -> Part:
 
 
 def _link_of_views(weight: Weight) -> _Link:
-    link = (reference := _links_of_views.get(weight)) and reference()
+    link = reference() if (reference := _links_of_views.get(weight)) else None
     if link is None:
         link = _Link(weight)
         _links_of_views[weight] = weakref.ref(link)
@@ -303,7 +303,7 @@ def _link_of_views(weight: Weight) -> _Link:
 
 def _resting_lease(weight: Weight) -> Lease:
     weight, lease = weight.unpatched, Lease()
-    weight.require_unchanged_files()
+    weight.require_readable()
     lease.tensor = weight.stored
     if weight.plain_dtype != weight.stored.dtype:
         lease.tensor = weight.stored.to(weight.plain_dtype)
@@ -334,4 +334,4 @@ def _lending(
         yield leases
     for weight, at_rest in leases:
         if at_rest:  # Those were read on the file's map.
-            weight.unpatched.require_unchanged_files()
+            weight.unpatched.require_readable()

@@ -186,7 +186,7 @@ class Sites:
 
     def _own_original(self, weight: Weight) -> torch.Tensor | None:
         """None too for one that a second offloaded module shares, if that had it first."""
-        original = (reference := self._originals.get(weight)) and reference()
+        original = reference() if (reference := self._originals.get(weight)) else None
         is_anothers = isinstance(original, Forwarding) and whole_weight_of(original, self._lender) is None
         return None if is_anothers else original
 

@@ -25,6 +25,7 @@ class Weight:
     """
 
     sources: list[Source]
+    packed: Packed | None
 
     def __init__(self, name: str, stored: torch.Tensor, device: torch.device) -> None:
         self.name = name
@@ -143,7 +144,9 @@ class Weight:
                 source.copy_to(memory)
             return self.arrived_in(memory)
 
-    def require_unchanged_files(self) -> None:
+    def require_readable(self) -> None:
+        """Call before and after touching `stored`."""
+        self.origin.sound_pieces()
         for file_map in self.origin.files:
             file_map.require_unchanged()
 
@@ -168,7 +171,7 @@ class Weight:
             written.detour, is_patched = None, False
         else:
             written = Weight(self.name, self._on_host(values), self.device)
-            self.require_unchanged_files()
+            self.require_readable()
             if not is_patched and have_equal_bytes(written.stored, self.stored):
                 written = self.snapshot()  # So it stays on its file.
                 written.detour = None

@@ -146,7 +146,7 @@ def test_fault_a_change_to_a_clone_acts_there_alone(models, budget, plain, name)
     expected = run(changed(stock, change))
     assert not torch.equal(expected, plain)
     assert torch.equal(run(before := budget(changed(stock, change))), expected)
-    assert 0 < report(before).streamed_bytes_per_step
+    assert report(before).streamed_bytes_per_step > 0
     run(budget(with_lora(stock, models.lora())))
     assert torch.equal(run(changed(budget(stock), change)), expected)
     assert torch.equal(run(budget(stock)), plain)

@@ -150,7 +150,7 @@ def test_changing_loras_never_requantizes(models, spill_folder):
     assert not torch.equal(first, second)
     assert torch.equal(sample(with_lora(ours, models.lora(1))), first)
     assert torch.equal(sample(ours), plain)
-    assert not [*spill_folder.parent.glob("weights/*.partial"), *spill_folder.parent.glob("weights/*.checked")]
+    assert not [*spill_folder.parent.glob("weights/*.partial"), *spill_folder.parent.glob("weights/*.label")]
 
 
 @pytest.mark.usefixtures("shared_cache")

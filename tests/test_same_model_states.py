@@ -203,4 +203,7 @@ class BothModules(RuleBasedStateMachine):
 
 
 def test_an_offloaded_module_is_the_same_module(device):
-    run_state_machine_as_test(lambda: BothModules(device), settings=settings(max_examples=int(__import__("os").environ.get("N",30)), stateful_step_count=25))
+    run_state_machine_as_test(
+        lambda: BothModules(device),
+        settings=settings(max_examples=int(__import__("os").environ.get("N", 30)), stateful_step_count=25),
+    )

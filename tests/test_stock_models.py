@@ -109,7 +109,9 @@ def test_a_stock_loaders_file_is_replaced_and_the_model_stays_as_stocks_would(mo
 @pytest.mark.parametrize("stored_as", ["bf16", "int8_tensorwise"])
 def test_the_module_is_given_back_as_stock_had_it(models, stored_as):
     def attributes(model):
-        return {name: vars(module).keys() - {"weight_function", "bias_function"} for name, module in model.named_modules()}
+        return {
+            name: vars(module).keys() - {"weight_function", "bias_function"} for name, module in model.named_modules()
+        }
 
     stock = load_stock(models.flux(stored_as))
     expected, before = sample(stock), attributes(stock.model)

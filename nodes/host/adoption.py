@@ -63,7 +63,7 @@ def _root_for(stock: Any, origin: Origin) -> SpillwayPatcher:
         first = first.parent
     if first not in _roots:
         root = _roots[first] = SpillwayPatcher(stock.model, stock.load_device, stock.offload_device, stock.size)
-        vars(root).update({name: vars(stock)[name] for name in SHARED_BY_CLONES if name in vars(stock)})
+        root.__dict__.update({name: vars(stock)[name] for name in SHARED_BY_CLONES if name in vars(stock)})
         root.set_attachments(ORIGIN_KEY, origin)
     return _roots[first]
 

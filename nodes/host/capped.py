@@ -53,7 +53,7 @@ class Capped(HasSettings):
     """Comes before that pack's patcher class, and offers it no more memory than the budget allows."""
 
     def clone(self: Any, *args: Any, **kwargs: Any) -> Any:
-        own_class, clone = type(self), super().clone(*args, **kwargs)
+        own_class, clone = type(self), super().clone(*args, **kwargs)  # type: ignore[misc]
         if not isinstance(clone, Capped) and isinstance(clone, own_class.__bases__[-1]):  # Some name their own class.
             clone.__class__ = own_class
         return clone

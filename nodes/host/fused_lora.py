@@ -45,7 +45,7 @@ def fused_sum(
     ups, downs = operands[::2], operands[1::2]
     accumulates_in_fp16 = getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
     for up, down in zip(ups, downs, strict=True):
-        is_dense = up.is_contiguous() and down.is_contiguous() and kernels.takes(*weight.shape, rank=1)
+        is_dense = up.is_contiguous() and down.is_contiguous() and kernels.takes(weight.shape[0], weight.shape[1], len(down))
         if not (is_dense and _matches_stock(kernels, dtype, len(up), *down.shape, accumulates_in_fp16)):
             return None
     source, scale = _source(kernels, weight, dtype)

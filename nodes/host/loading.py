@@ -55,7 +55,7 @@ def load_with_offload(
     **_: Any,
 ) -> SpillwayPatcher:
     name, checkpoint = name or Path(path).name, read_model_file(path)
-    with blaming(path, "a diffusion model"), loading_without_copies():
+    with blaming(path, "a diffusion model", checkpoint.tensors), loading_without_copies():
         stock = comfy.sd.load_diffusion_model_state_dict(
             checkpoint.tensors, model_options=_placed(options, device), metadata=checkpoint.metadata
         )
@@ -79,7 +79,7 @@ def load_clip_with_offload(
     for path in dict.fromkeys(wholes):
         checkpoint = read_model_file(path)
         states.append(comfy.utils.convert_old_quants(checkpoint.tensors, "", metadata=checkpoint.metadata)[0])
-    with blaming(name, "a text encoder"), loading_without_copies():
+    with blaming(name, "a text encoder", *states), loading_without_copies():
         stock = comfy.sd.load_text_encoder_state_dicts(states, embeddings, clip_type, _placed(options, device))
 
     def again(**_: Any) -> Any:
@@ -101,7 +101,7 @@ def load_checkpoint_with_offload(
 ) -> tuple[Any, Any, Any]:
     """As in stock, a part that the file lacks is None, or a VAE that refuses to run."""
     name, checkpoint = name or Path(path).name, read_model_file(path)
-    with blaming(path, "a checkpoint"), loading_without_copies():
+    with blaming(path, "a checkpoint", checkpoint.tensors), loading_without_copies():
         loaded = comfy.sd.load_state_dict_guess_config(
             checkpoint.tensors,
             **{f"output_{kind.value}": kind in parts for kind in Kind},

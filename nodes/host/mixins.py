@@ -5,12 +5,16 @@ import types
 from typing import Any
 
 
-@functools.cache
-def with_mixin(ours: type, theirs: type) -> type:
+def with_mixin(ours: Any, theirs: Any) -> Any:
     """A class with our methods over another pack's."""
     if issubclass(ours, theirs):
         return ours
-    return theirs if issubclass(theirs, ours) else type(theirs.__name__, (ours, theirs), {})
+    return theirs if issubclass(theirs, ours) else _combined(ours, theirs)
+
+
+@functools.cache
+def _combined(ours: Any, theirs: Any) -> type:
+    return type(theirs.__name__, (ours, theirs), {})
 
 
 def carry_over(original: Any, copy: Any) -> None:

@@ -67,6 +67,8 @@ class OffloadedModel(NotCopied):
         self.neighbours: SetAside | None = None  # For the length of a run.
         self.asked_to_free: set[Memory] = set()
         self.origin = origin
+        self._recipes_are_for: object = None
+        self._patches_id: object = None
         self._model = weakref.ref(model)
         self._object_patches_backup = patcher.object_patches_backup
         self._switches = OpSwitches(origin.dynamic)
@@ -74,7 +76,6 @@ class OffloadedModel(NotCopied):
         self._claim = Claim(self.give_back)
         if origin.is_adopted:
             unload_stock(patcher, origin)
-        fill_in_and_cast_buffers(model, casts=origin.dynamic)
         self._overrides = [
             PlainState(model),
             *shorten_int8_layers(model),
@@ -82,6 +83,7 @@ class OffloadedModel(NotCopied):
         ]
         try:
             self._files.move_onto_files(model, flags.may_map_files(), watched_by_comfyui())
+            fill_in_and_cast_buffers(model, casts=origin.dynamic)
             self._start_engine(patcher)
         except BaseException:
             self._leave_module(model, for_stock=origin.is_adopted)
@@ -186,8 +188,7 @@ class OffloadedModel(NotCopied):
         self.handle = offload(model, device, name=self.name, entry=self.kind.network_of(model))
         self.engine = Hosted(self.handle)
         self._device = device
-        self._recipes_are_for: object = None
-        self._patches_id: object = None
+        self._recipes_are_for = self._patches_id = None
         try:
             flags.apply_to(self.engine)
             self.engine.time_runs_while(lambda: bool(watchers))

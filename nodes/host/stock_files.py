@@ -36,7 +36,7 @@ class StockFiles:
 
     def move_onto_files(self, model: torch.nn.Module, may_map: bool, scope: Scope) -> None:
         _change_parameters(model, self._on_our_map)
-        copies = [each for each in model.parameters() if each.dim() > 1 and not _is_on_file(each)]
+        copies = [each for each in model.parameters() if each.dim() > 1 and not (each.is_meta or _is_on_file(each))]
         if may_map and copies and (index := _Index(self._paths)):
             workers = ThreadPoolExecutor(_WORKERS, "spillway-compare")
             try:
@@ -158,7 +158,7 @@ def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 def _place_in_model_file(part: torch.Tensor) -> FileSpan | None:
     """A spill file's tensors can be written, and may stay where they are."""
     span = locate(part) if part.device.type == "cpu" else None
-    return span if span is not None and memoryview(span.file_map).readonly else None
+    return span if span is not None and span.file_map.path is not None else None
 
 
 def _is_on_file(parameter: torch.Tensor) -> bool:

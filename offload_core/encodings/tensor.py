@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 
+from ..file_map import require_sound
 from ..recipe import Patch, Recipe
 from ..subclassing import ALIASING_OPS, ServesCopies, keep_exposed, mark_as_parameter, written_tensors
 from .base import Encoding, Parts, Shape
@@ -114,9 +115,11 @@ class EncodedWeight(ServesCopies):
         raise RuntimeError(_CANNOT_BE_CHANGED)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        require_sound(self.parts.values())
         return _parameter(self.form, {name: part.clone() for name, part in self.parts.items()})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        require_sound(self.parts.values())
         return super().__reduce_ex__(protocol) if self.form.patch else (_parameter, (self.form, self.parts))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import comfy.ldm.flux.model
+import comfy.ldm.lumina.model
 import comfy.ldm.wan.model
 import comfy.model_management
 import safetensors.torch
@@ -66,6 +67,16 @@ def wan_shapes(dim: int = 5120, ffn_dim: int = 13824, blocks: int = 40) -> Shape
     return shapes_of(comfy.ldm.wan.model.WanModel, dim=dim, ffn_dim=ffn_dim, num_heads=dim // 128, num_layers=blocks)
 
 
+def z_image_shapes(layers: int = 30) -> Shapes:
+    """ComfyUI detects it only at its full width."""
+    return shapes_of(
+        comfy.ldm.lumina.model.NextDiT,
+        **{"in_channels": 16, "dim": 3840, "cap_feat_dim": 2560, "n_layers": layers, "n_heads": 30, "qk_norm": True},
+        **{"axes_dims": [32, 48, 48], "ffn_dim_multiplier": 8 / 3},
+        **{"z_image_modulation": True, "pad_tokens_multiple": 32},
+    )
+
+
 def random_tensor(name: str, shape: Iterable[int], scale: float = 1.0) -> torch.Tensor:
     device = comfy.model_management.get_torch_device()
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
@@ -101,10 +112,12 @@ def quantized(
             yield name, tensor
 
 
-def random_lora(shapes: Shapes, rank: int, seed: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
-    """A LoRA on every linear of every block."""
+def random_lora(
+    shapes: Shapes, rank: int, seed: int = 0, chosen: Callable[[str, torch.Size], bool] = is_block_linear
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """A LoRA on every linear of every block, unless others are chosen."""
     for name, shape in shapes.items():
-        if is_block_linear(name, shape):
+        if chosen(name, shape):
             layer = "diffusion_model." + name.removesuffix(".weight")
             up = random_tensor(f"{layer} up {seed}", (shape[0], rank), 0.1 / math.sqrt(rank))
             down = random_tensor(f"{layer} down {seed}", (rank, shape[1]), 1 / math.sqrt(shape[1]))

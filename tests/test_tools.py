@@ -5,8 +5,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from comfy_support import load_stock, sample
 
 from testbed.paths import CHECKOUT
+from testbed.step_cache import with_step_cache
 
 
 def run(script, *arguments):
@@ -29,6 +32,16 @@ def test_the_benchmark(tmp_path, monkeypatch):
     steps, predictions = printed.split("| Predicted from |")
     assert [line.endswith("| yes |") for line in steps.splitlines() if "| small |" in line] == [True, True]
     assert re.findall(r"\| small \| (.+?) \|.*% \|", predictions) == ["no change", "all in VRAM"]
+
+
+def test_the_step_cache_skips_the_blocks_on_every_second_step(models):
+    stock, calls = load_stock(models.flux()), []
+    stock.model.diffusion_model.single_blocks[0].register_forward_hook(lambda *_: calls.append(None))
+    plain, cached = sample(stock, steps=3), with_step_cache(stock)
+    result = sample(cached, steps=3)
+    assert len(calls) == 3 + 2
+    assert 0 < (result - plain).norm() < 0.1 * plain.norm()
+    assert torch.equal(sample(cached, steps=3), result)
 
 
 def test_the_ram_benchmark():

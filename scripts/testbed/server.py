@@ -103,11 +103,14 @@ class Server:
     def run(self, workflow: Workflow) -> torch.Tensor:
         return self.result(self.queue(workflow))
 
+    def run_empty_job(self) -> None:
+        self.finished(self.queue(_EMPTY_JOB))
+
     def forget_models(self) -> None:
         self.request("/free", {"unload_models": True, "free_memory": True})
         # ComfyUI sleeps through a /free that comes while it tidies up after a job, until the next job ends.
         # Asking again instead could leave a request behind, to free the next job's model.
-        self.finished(self.queue(_EMPTY_JOB))
+        self.run_empty_job()
         self.wait_for(lambda: not self.models())
 
     def wait_for(self, probe: Callable[[], Answer | None], seconds: float = _LONGEST_WAIT_SECONDS) -> Answer:

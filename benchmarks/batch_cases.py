@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import numpy
 import PIL.Image
 import psutil
+from job_server import started
 from tables import table
 
 from spillway.batch.workflow import Workflow as BatchWorkflow
 from spillway.offload_core.sizes import MIB
+from testbed import green_pack
 from testbed.batches import Bench, manifest, printed
 from testbed.jobs import node
 from testbed.process_ram import private_ram
@@ -46,8 +48,11 @@ class _Timing(NamedTuple):
 
 
 class Cases:
-    def __init__(self, base: Path, with_ray: bool) -> None:
+    def __init__(self, base: Path, with_ray: bool, stand_in: bool) -> None:
         self._bench = Bench(base)
+        self._stand_in = stand_in
+        if stand_in:
+            green_pack.install(base)
         self._modes: dict[str, list[str]] = {"In process": []} | ({"On Ray": ["--ray"]} if with_ray else {})
 
     def waiting(self, count: int) -> str:
@@ -94,7 +99,7 @@ class Cases:
             for folder in ("custom_nodes/probe_nodes", "input", "models"):
                 if (self._bench.base / folder).exists():
                     shutil.copytree(self._bench.base / folder, base / folder)
-            with Server(base) as server:
+            with started(base, self._stand_in) as server:
                 yield server
 
     @contextlib.contextmanager
@@ -109,6 +114,8 @@ class Cases:
             yield process, out
         if process.returncode or len(manifest(out)) != len(rows):
             raise RuntimeError(f"The batch failed:\n{printed(out)[-3000:]}")
+        if self._stand_in:
+            green_pack.take_proof(self._bench.base, printed(out))
 
     def _batched(self, workflow: Workflow, rows: Sequence[_Row], options: Sequence[str]) -> _Timing:
         with self._running(workflow, rows, options) as (_, out):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
-from sampling import comfyui_process
+from processes import comfyui_process
 
 from testbed.in_process import device_flags, import_checkout
 
@@ -33,8 +33,11 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=40, help="timed rows")
     parser.add_argument("--ram-rows", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--no-ray", action="store_true")
+    parser.add_argument("--stand-in", action="store_true", help="compute on 16 multiprocessors")
     options = parser.parse_args()
     small = bool(device_flags())
+    if options.stand_in and small:
+        sys.exit("The stand-in needs a CUDA GPU.")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         base = Path(scratch)
         if "model" in options.cases:
@@ -44,7 +47,7 @@ def main() -> None:
         import_checkout()
         from batch_cases import Cases  # It imports torch, which a spawned process must leave to ComfyUI.
 
-        cases = Cases(base, with_ray=not options.no_ray)
+        cases = Cases(base, with_ray=not options.no_ray, stand_in=options.stand_in)
         runs = {
             "wait": lambda: cases.waiting(options.rows),
             "model": lambda: cases.sampling(options.rows, small),

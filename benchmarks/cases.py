@@ -11,7 +11,6 @@ ROUTES = {SPILLWAY: "direct", PACKING: "direct", LOSSLESS: "direct", PINNED: "pi
 FLAGS = {MMGP: ["--disable-dynamic-vram"], FAST_DISK: ["--fast-disk"]}
 STAGED_RAM = "2 GB"
 UNCHANGED, MORE_VRAM, ALL_IN_VRAM = "no change", "2 GB more", "all in VRAM"
-TEXT_TOKENS = 512
 STEPS = 10
 STEPS_TIMED = 7  # The last ones. Every contender has settled by then.
 
@@ -19,6 +18,7 @@ Latents = dict[str, tuple[int, ...]]
 IMAGES: Latents = {f"{pixels}x{pixels}": (1, 16, pixels // 8, pixels // 8) for pixels in (1024, 1536, 2048)}
 SMALLEST_IMAGE = dict([next(iter(IMAGES.items()))])
 FEWER_IMAGES = dict([*IMAGES.items()][:2])
+SDXL_IMAGE: Latents = {"1024x1024": (1, 4, 128, 128)}
 VIDEO: Latents = {"480p x 81": (1, 16, 21, 60, 104)}
 
 
@@ -39,6 +39,8 @@ class Case:
     steps: int = STEPS
     weights: str = "as stored"
     beside_quantized: bool = False  # A row of the table of encodings.
+    cfg: float = 1.0
+    text_tokens: int = 512
 
 
 BOTH = (SPILLWAY, DEFAULT)
@@ -49,6 +51,10 @@ CASES = (
     Case("2-gb-more", "flux", IMAGES, (SPILLWAY,), free_gib=10, resident_case="fits"),
     Case("lora", "flux", IMAGES, EXACT, free_gib=8, lora=True, resident_case="lora-fits"),
     Case("int8", "flux-int8", IMAGES, BOTH, free_gib=6, resident_case="int8-fits"),
+    Case("fp8", "flux-fp8", SMALLEST_IMAGE, BOTH, free_gib=8),
+    Case("fp8-lora", "flux-fp8", SMALLEST_IMAGE, BOTH, free_gib=8, lora=True),
+    Case("sdxl", "sdxl", SDXL_IMAGE, BOTH, free_gib=4, cfg=7.0, text_tokens=77),
+    Case("z-image", "z-image", SMALLEST_IMAGE, BOTH, free_gib=8),
     Case("wan", "wan", VIDEO, (SPILLWAY,), vram="2 GB", resident_case="wan-fits"),
     Case("fits", "flux", IMAGES, EXACT, resident_case="fits"),
     Case("lora-fits", "flux", IMAGES, (DEFAULT,), lora=True),
@@ -66,6 +72,11 @@ CASES = (
     ),
     Case("budget", "flux", SMALLEST_IMAGE, (SPILLWAY,), vram="4 GB", counts_memory=True),
     Case("disk", "flux", SMALLEST_IMAGE, (STAGED,), free_gib=8, from_disk=True, steps=4),
+)
+THIS_CHECKOUT, OTHER_CHECKOUT = "This checkout", "The other"
+AGAINST_CASES = tuple(
+    Case(f"against-{name}", "flux", IMAGES, (THIS_CHECKOUT, OTHER_CHECKOUT), free_gib=8, weights=weights)
+    for name, weights in (("stored", "as stored"), ("lossless", "lossless"), ("int4", "int4"))
 )
 # For a case, the case and contender that measure each of its predictions.
 MEASURED_BY = {
@@ -94,6 +105,7 @@ class Result:
     digest: str
     private_ram_bytes: int
     vram_drop_bytes: int = 0
+    stand_in_slowdown: float | None = None  # Of a matrix product. None on the whole card.
     encoding_seconds: float = 0.0  # A load with an empty cache, before the timed one.
     link_bytes_per_second: float | None = None
     read_bytes_per_second: float | None = None  # Of the page cache or the disk, for the staged route.

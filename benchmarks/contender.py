@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import gc
-import hashlib
-import itertools
 import os
 import shutil
 import time
@@ -12,10 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import comfy.memory_management
-import comfy.model_management
 import comfy.model_patcher
-import comfy.sample
 import comfy.sd
 import comfy.utils
 import torch
@@ -28,11 +23,11 @@ from cases import (
     ROUTES,
     STAGED,
     STAGED_RAM,
-    TEXT_TOKENS,
     UNCHANGED,
     Case,
     Result,
 )
+from steps import free_vram, leave_the_card, on_card, timed
 
 from spillway.nodes.host.loading import load_with_offload
 from spillway.nodes.set_vram_budget import SetVRAMBudget
@@ -44,31 +39,37 @@ from spillway.offload_core.ram import share
 from spillway.offload_core.ram.host_memory import ROUTE_VARIABLE
 from spillway.offload_core.sizes import parse_size
 from spillway.offload_core.system_ram import Ram, system_ram
-from testbed.process_ram import private_ram
-from testbed.stand_in_nodes import random_conditioning
 
 _MMGP_BUDGET_MB = 4000
 
 
-def run_case(contender: str, case: Case, folder: Path) -> list[Result]:
+def run_case(contender: str, case: Case, folder: Path, stand_in: bool = False, encodes: bool = True) -> list[Result]:
+    """`encodes` is false where the run before has left this case's weights in the cache."""
     os.environ[CACHE_VARIABLE] = str(folder / "cache")
     if contender == PACKING:
         shutil.rmtree(folder / "cache", ignore_errors=True)
         case = dataclasses.replace(case, latents=dict([*case.latents.items()][:1]), steps=2)
     with torch.inference_mode(contender != MMGP), _short_of_ram() if case.from_disk else contextlib.nullcontext():
-        encoding_seconds = 0.0 if case.weights == UNENCODED else _encode(case, folder)
-        free_before = _free_vram()
+        encoding_seconds = _encode(case, folder) if encodes and case.weights != UNENCODED else 0.0
+        with on_card(stand_in) as slowdown:
+            results = _sample_each_size(contender, case, folder)
+    leave_the_card()
+    return [
+        dataclasses.replace(each, encoding_seconds=encoding_seconds, stand_in_slowdown=slowdown) for each in results
+    ]
+
+
+def _sample_each_size(contender: str, case: Case, folder: Path) -> list[Result]:
+    free_before, started = free_vram(), time.perf_counter()
+    model, results = _load(contender, case, folder), []
+    for size in case.latents:
+        result = timed(model, contender, case, size, started, free_before)
+        if contender in ROUTES:
+            result.report = dataclasses.asdict(model.offloaded.handle.report())
+            result.predicted_seconds = _predictions(model.offloaded.engine.insight.outlook())
+        results.append(result)
         started = time.perf_counter()
-        model = _load(contender, case, folder)
-        results = []
-        for size in case.latents:
-            results.append(_sample(model, contender, case, size, started, free_before))
-            started = time.perf_counter()
-    del model
-    comfy.model_management.unload_all_models()
-    gc.collect()
-    comfy.model_management.soft_empty_cache()
-    return [dataclasses.replace(result, encoding_seconds=encoding_seconds) for result in results]
+    return results
 
 
 def _encode(case: Case, folder: Path) -> float:
@@ -131,56 +132,8 @@ def _load_with_mmgp(path: str) -> Any:
     return _LeftAlone(stock.model, stock.load_device, stock.offload_device)
 
 
-def _sample(model: Any, contender: str, case: Case, size: str, started: float, free_before: int) -> Result:
-    step_ends, drops = [], [0]
-
-    def after_step(*_: Any) -> None:
-        if model.load_device.type == "cuda":
-            torch.cuda.current_stream().synchronize()  # As a preview would.
-        step_ends.append(time.perf_counter())
-        if case.counts_memory:
-            drops.append(free_before - _free_vram())
-
-    latent = torch.zeros(case.latents[size])
-    noise, text = comfy.sample.prepare_noise(latent, 0), random_conditioning(model, 0, TEXT_TOKENS)
-    settings = case.steps, 1.0, "euler", "simple", text, text, latent
-    result = comfy.sample.sample(model, noise, *settings, callback=after_step, disable_pbar=True, seed=0)
-    if not result.isfinite().all():
-        raise ArithmeticError(f"{contender} gave a result that is not finite, which would compare equal to any other.")
-    outcome = Result(
-        case=case.name,
-        size=size,
-        contender=contender,
-        first_step_seconds=step_ends[0] - started,
-        step_seconds=[end - start for start, end in itertools.pairwise(step_ends)],
-        digest=hashlib.sha256(result.numpy().tobytes()).hexdigest(),
-        private_ram_bytes=private_ram(),
-        vram_drop_bytes=max(drops),
-        report=dataclasses.asdict(model.offloaded.handle.report()) if contender in ROUTES else {},
-        predicted_seconds=_predictions(model.offloaded.engine.insight.outlook()) if contender in ROUTES else {},
-    )
-    _finish_node()
-    return outcome
-
-
 def _predictions(outlook: Outlook | None) -> dict[str, float]:
     if outlook is None:
         return {}
     points = {UNCHANGED: outlook.point(), MORE_VRAM: outlook.point(MORE_BYTES), ALL_IN_VRAM: outlook.curve()[0][-1]}
     return {change: point.seconds for change, point in points.items()} | outlook.seconds_by_encoding()
-
-
-def _finish_node() -> None:
-    """What ComfyUI's executor does after each node. Without it the default would start its next run handicapped."""
-    if comfy.memory_management.aimdo_enabled:
-        import comfy_aimdo.model_vbar
-
-        comfy.model_management.reset_cast_buffers()
-        comfy_aimdo.model_vbar.vbars_reset_watermark_limits()
-
-
-def _free_vram() -> int:
-    if comfy.model_management.get_torch_device().type != "cuda":
-        return 0
-    comfy.model_management.soft_empty_cache()
-    return torch.cuda.mem_get_info()[0]

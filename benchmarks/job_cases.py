@@ -1,22 +1,16 @@
 """The cases of the benchmark of whole jobs. Each contender gets a fresh server, and each case returns its table."""
 
-import contextlib
-import json
 import os
-import re
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import psutil
 import torch
 from cases import DEFAULT, SPILLWAY
+from job_server import Setup, fresh_server, print_telling_lines
 from tables import table
 
-from spillway.offload_core.cache_folder import CACHE_VARIABLE
 from spillway.offload_core.sizes import GIB, MIB
 from testbed.jobs import experts_job, flux_job, with_our_loaders, with_settings
 from testbed.mixed_jobs import MixedJobs
@@ -24,8 +18,6 @@ from testbed.process_ram import private_ram
 from testbed.server import Server, Workflow
 
 _WARM_UP_JOBS, _TIMED_JOBS, _EXPERT_JOBS = 2, 5, 3
-_MODEL_FOLDERS = ("diffusion_models", "text_encoders", "vae", "checkpoints", "loras")
-_TELLING_LINES = re.compile(r".*(?:Spillway|Prompt executed).*")
 _Change = Callable[[Workflow], Workflow]
 
 
@@ -35,14 +27,16 @@ class _Outcome(NamedTuple):
     results: list[torch.Tensor]
 
 
-def prompts(folder: Path, small: bool) -> str:
+def prompts(setup: Setup) -> str:
     def with_budgets(workflow: Workflow) -> Workflow:
         workflow = with_settings(with_our_loaders(workflow), ["model", 0], vram="5 GB", priority="high")
         return with_settings(with_settings(workflow, ["clip", 0], vram="1 GB"), ["vae", 0], priority="high")
 
-    encoders = ["clip-l.safetensors", *([] if small else ["t5xxl.safetensors"])]
+    encoders = ["clip-l.safetensors", *([] if setup.small else ["t5xxl.safetensors"])]
     jobs = [
-        flux_job("flux.safetensors", encoders, "vae.safetensors", f"A dam, study {number}", 64 if small else 1536, 4)
+        flux_job(
+            "flux.safetensors", encoders, "vae.safetensors", f"A dam, study {number}", 64 if setup.small else 1536, 4
+        )
         for number in range(_WARM_UP_JOBS + _TIMED_JOBS)
     ]
     contenders: dict[str, _Change] = {
@@ -50,20 +44,20 @@ def prompts(folder: Path, small: bool) -> str:
         "Spillway's loaders alone": with_our_loaders,
         "Spillway, with budgets": with_budgets,
     }
-    return _compared("A new prompt each time", folder, contenders, jobs, _WARM_UP_JOBS)
+    return _compared("A new prompt each time", setup, contenders, jobs, _WARM_UP_JOBS)
 
 
-def experts(folder: Path, small: bool) -> str:
-    size = {"width": 64, "height": 64, "length": 5} if small else {"width": 832, "height": 480, "length": 81}
+def experts(setup: Setup) -> str:
+    size = {"width": 64, "height": 64, "length": 5} if setup.small else {"width": 832, "height": 480, "length": 81}
     jobs = [experts_job(("expert1.safetensors", "expert2.safetensors"), seed, size) for seed in range(_EXPERT_JOBS)]
     contenders: dict[str, _Change] = {DEFAULT: lambda workflow: workflow, SPILLWAY: with_our_loaders}
-    return _compared("Two experts, loading included", folder, contenders, jobs, warm_up=0)
+    return _compared("Two experts, loading included", setup, contenders, jobs, warm_up=0)
 
 
-def mixed(folder: Path, count: int) -> str:
+def mixed(setup: Setup, count: int) -> str:
     rows = []
     # With its default cache ComfyUI keeps every job's outputs, which would hide or pass for a leak.
-    with fresh_server(folder, "--cache-lru", "60") as server:
+    with fresh_server(setup, "--cache-lru", "60") as server:
         jobs = MixedJobs(server, "tiny-flux.safetensors", "tiny-lora.safetensors", "all-in-one.safetensors")
         for done in range(1, count + 1):
             jobs.run_one()
@@ -75,8 +69,8 @@ def mixed(folder: Path, count: int) -> str:
     return table(header, rows)
 
 
-def _compared(title: str, folder: Path, contenders: dict[str, _Change], jobs: Sequence[Workflow], warm_up: int) -> str:
-    outcomes = {name: _timed(folder, [change(job) for job in jobs], warm_up) for name, change in contenders.items()}
+def _compared(title: str, setup: Setup, contenders: dict[str, _Change], jobs: Sequence[Workflow], warm_up: int) -> str:
+    outcomes = {name: _timed(setup, [change(job) for job in jobs], warm_up) for name, change in contenders.items()}
     default = outcomes[DEFAULT]
     if any(not result.isfinite().all() or result.min() == result.max() for result in default.results):
         raise ArithmeticError("A result is blank or not finite, and would compare equal to any other.")
@@ -93,8 +87,8 @@ def _compared(title: str, folder: Path, contenders: dict[str, _Change], jobs: Se
     return table([title, "Jobs a minute", "Over the default", "Private RAM", "Equal to the default"], rows)
 
 
-def _timed(folder: Path, jobs: Sequence[Workflow], warm_up: int) -> _Outcome:
-    with fresh_server(folder) as server:
+def _timed(setup: Setup, jobs: Sequence[Workflow], warm_up: int) -> _Outcome:
+    with fresh_server(setup) as server:
         for job in jobs[:warm_up]:
             server.run(job)
         started, peak = time.perf_counter(), 0
@@ -103,18 +97,8 @@ def _timed(folder: Path, jobs: Sequence[Workflow], warm_up: int) -> _Outcome:
             server.finished(each)
             peak = max(peak, private_ram(server.process.pid))
         seconds = time.perf_counter() - started
-        print(*_TELLING_LINES.findall(server.log()), sep="\n", file=sys.stderr, flush=True)
+        print_telling_lines(server)
         return _Outcome(seconds, peak, [server.result(each) for each in queued])
-
-
-@contextlib.contextmanager
-def fresh_server(folder: Path, *flags: str) -> Iterator[Server]:
-    os.environ[CACHE_VARIABLE] = str(folder / "cache")
-    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
-        paths = Path(scratch) / "model_paths.yaml"
-        paths.write_text(json.dumps({"benchmark": dict.fromkeys(_MODEL_FOLDERS, str(folder))}), encoding="utf-8")
-        with Server(Path(scratch), ["--extra-model-paths-config", str(paths), *flags]) as server:
-            yield server
 
 
 def _usage(server: Server) -> list[str]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import torch
-from model_files import provide
+from model_files import LORA_RANK, provide
 
 from testbed import checkpoints, companions
 from testbed.checkpoints import random_weights
@@ -17,10 +17,12 @@ def write_models(folder: Path, case: str, small: bool) -> None:
     wan = checkpoints.wan_shapes(256, 512, 2) if small else checkpoints.wan_shapes(blocks=_EXPERT_BLOCKS)
     # An update's cost goes by the count of layers, so even the small one has them all.
     deep_flux = checkpoints.flux_shapes(hidden=128) if small else checkpoints.flux_shapes()
+    flux = tiny_flux if small else checkpoints.flux_shapes()
     contents = {
+        "step-cache": {"flux": random_weights(flux, torch.bfloat16), "lora": checkpoints.random_lora(flux, LORA_RANK)},
         "panel": {"narrow-flux" if small else "flux": random_weights(deep_flux, torch.bfloat16)},
         "prompts": {
-            "flux": random_weights(tiny_flux if small else checkpoints.flux_shapes(), torch.bfloat16),
+            "flux": random_weights(flux, torch.bfloat16),
             "clip-l": random_weights(companions.clip_l_shapes(), torch.float16),
             "vae": random_weights(companions.vae_shapes(16), torch.float32),
             **({} if small else {"t5xxl": random_weights(companions.t5_shapes(), torch.float16)}),

@@ -1,4 +1,4 @@
-"""Whole jobs through ComfyUI's real server, beside its default, with 12 GiB of VRAM free."""
+"""Whole jobs through ComfyUI's real server, beside its default, with little VRAM free."""
 
 import argparse
 import sys
@@ -6,13 +6,13 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
-from sampling import comfyui_process
+from processes import comfyui_process
 
 from testbed.in_process import device_flags, import_checkout
 from testbed.paths import DEV
 
-FREE_GIB = 12
-CASES = ("prompts", "experts", "mixed", "panel")
+FREE_GIB = {"prompts": 12, "experts": 12, "mixed": 12, "panel": 12, "step-cache": 8}
+CASES = tuple(FREE_GIB)
 
 
 def _write_models(folder: Path, case: str, small: bool) -> None:
@@ -26,11 +26,15 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, help="default: all")
     parser.add_argument("--folder", type=Path, default=DEV / "benchmark", help="for the models, about 60 GiB")
     parser.add_argument("--mixed-jobs", type=int, default=200)
+    parser.add_argument("--stand-in", action="store_true", help="compute on 16 multiprocessors")
+    parser.add_argument("--disable-dynamic-vram", action="store_true", help="start every server with this flag")
     parser.add_argument("--small", action="store_true", help="tiny models, to try the benchmark itself on any machine")
     options = parser.parse_args()
     cases, has_gpu = options.cases or CASES, not device_flags()
     if not (has_gpu or options.small or cases == ["mixed"]):
         sys.exit("The benchmark needs a CUDA GPU. Only --small and the case mixed run without one.")
+    if options.stand_in and not has_gpu:
+        sys.exit("The stand-in needs a CUDA GPU.")
     folder = options.folder.resolve() / ("small-jobs" if options.small else "full")
     with comfyui_process(folder) as process:
         for case in cases:
@@ -39,19 +43,24 @@ def main() -> None:
     import_checkout()
     import job_cases  # These import torch, which a spawned process must leave to ComfyUI.
     import panel_cost
+    import step_cache_job
     from card import Card
+    from job_server import Setup
 
     card = Card() if has_gpu else None
-    if card is not None:
-        card.leave_free(FREE_GIB)
-    print(card.name if card else "CPU")
+    flags = ("--disable-dynamic-vram",) if options.disable_dynamic_vram else ()
+    setup = Setup(folder, options.small, options.stand_in, flags)
+    print(card.name if card else "CPU", *(["on the stand-in"] if options.stand_in else []), *flags, sep=", ")
     runs = {
-        "prompts": lambda: job_cases.prompts(folder, options.small),
-        "experts": lambda: job_cases.experts(folder, options.small),
-        "mixed": lambda: job_cases.mixed(folder, options.mixed_jobs),
-        "panel": lambda: panel_cost.measure(folder, options.small),
+        "prompts": lambda: job_cases.prompts(setup),
+        "experts": lambda: job_cases.experts(setup),
+        "mixed": lambda: job_cases.mixed(setup, options.mixed_jobs),
+        "panel": lambda: panel_cost.measure(setup),
+        "step-cache": lambda: step_cache_job.measure(setup),
     }
     for case in cases:
+        if card is not None:
+            card.leave_free(FREE_GIB[case])
         print(f"\n{runs[case]()}", flush=True)
 
 

@@ -10,9 +10,9 @@ from cases import CASES, DEFAULT
 from contender import run_case
 
 from spillway.offload_core.sizes import MIB
-from testbed import checkpoints
+from testbed import checkpoints, companions
 
-_LORA_RANK = 64
+LORA_RANK = 64
 _WAN_BLOCKS = 8
 
 
@@ -34,10 +34,15 @@ def prepare(folder: Path, names: Collection[str], small: bool) -> None:
     tiny_flux = checkpoints.flux_shapes(hidden=256, double=1, single=2)
     flux = tiny_flux if small else checkpoints.flux_shapes()
     wan = checkpoints.wan_shapes(256, 512, 2) if small else checkpoints.wan_shapes(blocks=_WAN_BLOCKS)
+    unet = companions.small_unet_shapes() if small else companions.sdxl_shapes()
+    z_image = checkpoints.z_image_shapes(layers=1) if small else checkpoints.z_image_shapes()
     contents = {
         "flux": checkpoints.random_weights(flux, torch.bfloat16),
         "flux-int8": checkpoints.quantized(checkpoints.random_weights(flux, torch.bfloat16), "int8_tensorwise"),
-        "lora": checkpoints.random_lora(flux, _LORA_RANK),
+        "flux-fp8": checkpoints.random_weights(flux, torch.float8_e4m3fn),
+        "sdxl": checkpoints.random_weights(unet, torch.float16),
+        "z-image": checkpoints.random_weights(z_image, torch.bfloat16),
+        "lora": checkpoints.random_lora(flux, LORA_RANK),
         "wan": checkpoints.random_weights(wan, torch.float16),
         "warm-up": checkpoints.random_weights(tiny_flux, torch.bfloat16),
     }

@@ -3,9 +3,8 @@
 import math
 import random
 import statistics
-from pathlib import Path
 
-from job_cases import fresh_server
+from job_server import Setup, fresh_server
 from tables import table
 
 from testbed.listener import Listener, listening
@@ -17,13 +16,13 @@ _CLOSED, _OPEN, _MAGNIFIED = "Closed", "Open", "Open, and asked for more updates
 _STEPS = 12
 
 
-def measure(folder: Path, small: bool) -> str:
-    name, vram, pixels, rounds = ("narrow-flux", "12 MB", 128, 60) if small else ("flux", "6 GB", 1024, 6)
+def measure(setup: Setup) -> str:
+    name, vram, pixels, rounds = ("narrow-flux", "12 MB", 128, 60) if setup.small else ("flux", "6 GB", 1024, 6)
     workflow = headless_example(f"{name}.safetensors", vram=vram, pixels=pixels, steps=_STEPS)
     jobs: dict[str, list[tuple[float, int]]] = {_CLOSED: [], _OPEN: [], _MAGNIFIED: []}
     # In a fixed order, one state could keep meeting ComfyUI's periodic garbage collection.
     shuffler = random.Random(0)
-    with fresh_server(folder) as server, listening(server) as page:
+    with fresh_server(setup) as server, listening(server) as page:
         _run(server, page, workflow, _OPEN)
         for state in (state for _ in range(rounds) for state in shuffler.sample([*jobs], len(jobs))):
             inputs_of(workflow, "KSampler")["seed"] += 1

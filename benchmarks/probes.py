@@ -45,7 +45,7 @@ class PeakGrowth:
     def __init__(self, reading: Callable[[], int]) -> None:
         self.nbytes = 0
         self._reading = reading
-        self._start = reading()
+        self.start = reading()
         self._ended = threading.Event()
         self._sampler = threading.Thread(target=self._sample)
 
@@ -61,4 +61,4 @@ class PeakGrowth:
         ended = False
         while not ended:
             ended = self._ended.wait(0.01)
-            self.nbytes = max(self.nbytes, self._reading() - self._start)
+            self.nbytes = max(self.nbytes, self._reading() - self.start)

@@ -22,6 +22,7 @@ from spillway.offload_core import model_to_mmap, offload, to_mmap
 from spillway.offload_core.backends import backend_for, resolve_device
 from spillway.offload_core.sizes import format_size
 from spillway.offload_core.spill_file import spill_folder
+from testbed.green_context import described, enter_stand_in
 from testbed.process_ram import private_ram
 
 # At the full width a layer is 32 MiB, so these are 10 GiB, 4 GiB and 512 MiB.
@@ -123,12 +124,15 @@ def _yes(holds: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="tiny models, to try the benchmark itself on any machine")
-    small = parser.parse_args().small
-    if not (small or torch.cuda.is_available()):
-        sys.exit("The benchmark needs a CUDA GPU. Only --small runs without one.")
-    small_width = 1024 if torch.cuda.is_available() else 128  # On a GPU a budget must span whole 2 MiB pages.
-    bench = Bench(width=small_width if small else 4096)
+    parser.add_argument("--stand-in", action="store_true", help="compute on 16 multiprocessors")
+    options = parser.parse_args()
+    if not torch.cuda.is_available() and (options.stand_in or not options.small):
+        sys.exit("The benchmark needs a CUDA GPU. Only --small runs without one, and not on the stand-in.")
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
+    if options.stand_in:
+        print(f"On {described(enter_stand_in())}")
+    small_width = 1024 if torch.cuda.is_available() else 128  # On a GPU a budget must span whole 2 MiB pages.
+    bench = Bench(width=small_width if options.small else 4096)
     for header, rows in (
         (["Call", "Size", "Time", "VRAM freed", "Peak RSS growth", "Same values", "Files left"], bench.spill),
         (["Model", "RAM budget", "Peak locked", "Peak private growth", "Spilling", "Step", "Exact"], bench.scale),

@@ -3,32 +3,43 @@
 import argparse
 import dataclasses
 import importlib.util
+import itertools
 import json
-import multiprocessing
 import sys
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
+import against
 import tables
-from cases import CASES, DEFAULT, FAST_DISK, FLAGS, LOSSLESS, MMGP, PACKING, ROUTES, STAGED, STEPS_TIMED, Case, Result
+from cases import (
+    AGAINST_CASES,
+    CASES,
+    DEFAULT,
+    FAST_DISK,
+    FLAGS,
+    LOSSLESS,
+    MMGP,
+    PACKING,
+    ROUTES,
+    STAGED,
+    STEPS_TIMED,
+    Case,
+    Result,
+)
+from processes import comfyui_process
 
-from testbed.in_process import device_flags, import_checkout, start_comfyui
+from testbed.in_process import device_flags
 from testbed.paths import DEV
 
 if TYPE_CHECKING:
     from card import Card
 
-
-def comfyui_process(folder: Path, *flags: str) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (folder, flags))
-
-
-def _start(folder: Path, flags: tuple[str, ...]) -> None:
-    start_comfyui(folder / "comfyui", ["--verbose", "WARNING", *flags])
-    import_checkout()
+# For each choice of --stand-in, whether each pass over a case is on it.
+_STAND_INS = {None: (False,), "only": (True,), "also": (False, True)}
 
 
 def _prepare(folder: Path, names: set[str], small: bool) -> None:
@@ -37,11 +48,11 @@ def _prepare(folder: Path, names: set[str], small: bool) -> None:
     prepare(folder, names, small)
 
 
-def _run_case(contender: str, case: Case, folder: Path) -> list[Result]:
+def _run_case(contender: str, case: Case, folder: Path, stand_in: bool, encodes: bool) -> list[Result]:
     from contender import run_case
     from probes import read_bytes_per_second
 
-    results = run_case(contender, case, folder)
+    results = run_case(contender, case, folder, stand_in, encodes)
     if contender != STAGED:
         return results
     rate = read_bytes_per_second(folder / f"{case.model}.safetensors", cached=not case.from_disk)
@@ -49,61 +60,115 @@ def _run_case(contender: str, case: Case, folder: Path) -> list[Result]:
 
 
 def measure(
-    process: ProcessPoolExecutor, card: "Card | None", contender: str, case: Case, folder: Path
+    contenders: Sequence[str], cases: Sequence[Case], folder: Path, card: "Card | None", stand_ins: Sequence[bool]
+) -> Iterator[Result]:
+    for contender in (each for each in contenders if any(each in case.contenders for case in cases)):
+        with comfyui_process(folder, *FLAGS.get(contender, [])) as process:
+            for case in (case for case in cases if contender in case.contenders):
+                for index, stand_in in enumerate(stand_ins[:1] if contender == PACKING else stand_ins):
+                    print(f"{contender}: {case.name}", file=sys.stderr, flush=True)
+                    yield from _measure_pass(process, card, contender, case, folder, stand_in, encodes=index == 0)
+
+
+def _measure_pass(
+    process: ProcessPoolExecutor,
+    card: "Card | None",
+    contender: str,
+    case: Case,
+    folder: Path,
+    stand_in: bool,
+    encodes: bool,
 ) -> list[Result]:
     if card is None:
-        return process.submit(_run_case, contender, case, folder).result()
+        return process.submit(_run_case, contender, case, folder, stand_in, encodes).result()
     card.leave_free(case.free_gib)
     link_before = card.link_bytes_per_second()
-    results = process.submit(_run_case, contender, case, folder).result()
+    results = process.submit(_run_case, contender, case, folder, stand_in, encodes).result()
     link = max(link_before, card.link_bytes_per_second())
     return [dataclasses.replace(result, link_bytes_per_second=link) for result in results]
 
 
-def shrunk(case: Case) -> Case:
-    return dataclasses.replace(case, latents={"small": (*next(iter(case.latents.values()))[:-2], 4, 4)})
+def chosen(cases: Sequence[Case], options: argparse.Namespace) -> list[Case]:
+    kept = []
+    for case in (case for case in cases if case.name in (options.cases or [case.name])):
+        latents = {size: shape for size, shape in case.latents.items() if _short_name(size) in options.sizes}
+        if latents:
+            small = {"small": (*next(iter(latents.values()))[:-2], 4, 4)}
+            kept.append(dataclasses.replace(case, latents=small if options.small else latents))
+    return kept
+
+
+def _short_name(size: str) -> str:
+    return size.partition("x")[0].strip()
 
 
 def parse_options() -> argparse.Namespace:
     installed = [*ROUTES, DEFAULT, FAST_DISK, *([MMGP] if importlib.util.find_spec("mmgp") else [])]
+    sizes = sorted({_short_name(size) for case in CASES for size in case.latents})
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=[case.name for case in CASES], help="default: all")
+    names = [case.name for case in (*CASES, *AGAINST_CASES)]
+    parser.add_argument("--cases", nargs="+", choices=names, help="default: all")
     parser.add_argument("--contenders", nargs="+", choices=installed, default=installed)
-    parser.add_argument("--folder", type=Path, default=DEV / "benchmark", help="for the models, about 56 GiB")
+    parser.add_argument("--sizes", nargs="+", choices=sizes, default=sizes)
+    parser.add_argument(
+        "--stand-in",
+        nargs="?",
+        choices=["only", "also"],
+        const="only",
+        help="compute on 16 multiprocessors; `also` runs each case on the whole card first",
+    )
+    parser.add_argument("--against", type=Path, metavar="PATH", help="another checkout, for the cases against-*")
+    parser.add_argument("--folder", type=Path, default=DEV / "benchmark", help="for the chosen cases' models")
     parser.add_argument("--json", type=Path, help="write every step's time and Spillway's reports here")
     parser.add_argument("--small", action="store_true", help="tiny models, to try the benchmark itself on any machine")
     options = parser.parse_args()
+    if options.against and not (options.against / "offload_core").is_dir():
+        parser.error(f"{options.against} is not a checkout of Spillway")
+    if options.cases and bool(options.against) != any(case.name in options.cases for case in AGAINST_CASES):
+        parser.error("--against and the cases against-* need each other")
     # Whatever their order, the load that packs comes before the one that is timed with a full cache.
-    chosen = {*options.contenders, *([PACKING] if LOSSLESS in options.contenders else [])}
-    options.contenders = [each for each in installed if each in chosen]
+    wanted = {*options.contenders, *([PACKING] if LOSSLESS in options.contenders else [])}
+    options.contenders = [each for each in installed if each in wanted]
     return options
 
 
 def main() -> None:
     options = parse_options()
     has_gpu = not device_flags()
-    if not (has_gpu or options.small):
-        sys.exit("The benchmark needs a CUDA GPU. Only --small runs without one.")
-    cases = [shrunk(case) if options.small else case for case in CASES if case.name in (options.cases or [case.name])]
+    if not has_gpu and (options.stand_in or not options.small):
+        sys.exit("The benchmark needs a CUDA GPU. Only --small runs without one, and not on the stand-in.")
+    cases = [case for case in chosen(CASES, options) if {*case.contenders} & {*options.contenders}]
+    against_cases = chosen(AGAINST_CASES, options) if options.against else []
+    if not (cases or against_cases):
+        sys.exit("None of these cases has one of these sizes and contenders.")
     folder = options.folder.resolve() / ("small" if options.small else "full")
-    names = {case.model for case in cases} | {"lora" for case in cases if case.lora}
+    names = {case.model for case in cases + against_cases} | {"lora" for case in cases if case.lora}
     with comfyui_process(folder) as process:
         process.submit(_prepare, folder, names, options.small).result()
 
     from card import Card  # It imports torch, which a contender's process must leave to ComfyUI.
 
-    card, results = Card() if has_gpu else None, []
-    for contender in (each for each in options.contenders if any(each in case.contenders for case in cases)):
-        with comfyui_process(folder, *FLAGS.get(contender, [])) as process:
-            for case in (case for case in cases if contender in case.contenders):
-                print(f"{contender}: {case.name}", file=sys.stderr, flush=True)
-                results += measure(process, card, contender, case, folder)
-                if options.json:
-                    options.json.write_text(
-                        json.dumps([dataclasses.asdict(each) for each in results]), encoding="utf-8"
-                    )
-    print(f"\n{card.name if card else 'CPU'}. Seconds a step: the median of the last {STEPS_TIMED}.\n")
-    print(tables.render(cases, results))
+    card, stand_ins, results = Card() if has_gpu else None, _STAND_INS[options.stand_in], []
+    # Those two caches are gone before the others' is filled.
+    turns = against.measure(options.against.resolve(), against_cases, folder, card, stand_ins) if against_cases else ()
+    try:
+        for result in itertools.chain(turns, measure(options.contenders, cases, folder, card, stand_ins)):
+            results.append(result)
+            if options.json:
+                options.json.write_text(json.dumps([dataclasses.asdict(each) for each in results]), encoding="utf-8")
+    finally:  # A case that fails should not cost the results of those before it.
+        _print_tables(card.name if card else "CPU", cases, results)
+
+
+def _print_tables(card_name: str, cases: Sequence[Case], results: Sequence[Result]) -> None:
+    from testbed.green_context import described
+
+    slowdowns = [result.stand_in_slowdown for result in results if result.stand_in_slowdown]
+    for stand_in in (False, True):
+        if part := [result for result in results if bool(result.stand_in_slowdown) == stand_in]:
+            title = f"{card_name}, on {described(min(slowdowns))}" if stand_in else card_name
+            print(f"\n{title}. Seconds a step: the median of the last {STEPS_TIMED}.\n")
+            print(tables.render(cases, part), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,34 @@
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
-from cases import DEFAULT, FAST_DISK, LOSSLESS, MEASURED_BY, MMGP, PINNED, SPILLWAY, STAGED, STEPS_TIMED, Case, Result
+from cases import (
+    DEFAULT,
+    FAST_DISK,
+    LOSSLESS,
+    MEASURED_BY,
+    MMGP,
+    OTHER_CHECKOUT,
+    PINNED,
+    SPILLWAY,
+    STAGED,
+    STEPS_TIMED,
+    THIS_CHECKOUT,
+    Case,
+    Result,
+)
 
 _MIB, _GIB = 1 << 20, 1 << 30
 _ROUTE_CONTENDERS = (SPILLWAY, PINNED, DEFAULT, FAST_DISK, STAGED)
+_Table = tuple[list[str], list[list[str]]]
 
 
 def render(cases: Sequence[Case], results: Sequence[Result]) -> str:
+    against = ["Case", "Size", THIS_CHECKOUT, OTHER_CHECKOUT, "Longer by", "Each turn", "Equal"]
+    contents = [*(_contenders_tables(cases, results) if cases else ()), (against, [*_against_rows(results)])]
+    return "\n\n".join(table(header, rows) for header, rows in contents if rows)
+
+
+def _contenders_tables(cases: Sequence[Case], results: Sequence[Result]) -> list[_Table]:
     found = {(result.case, result.size, result.contender): result for result in results}
     steps = ["Case", "Size", SPILLWAY, "Default", MMGP, "All in VRAM", "Floor", "Over floor", "Speed-up", "Streamed"]
     lossless = ["Case", "Size", LOSSLESS, "Speed-up over the default", "Over as stored"]
@@ -25,7 +46,7 @@ def render(cases: Sequence[Case], results: Sequence[Result]) -> str:
         for each in results
         if (drop := each.vram_drop_bytes)
     )
-    contents = [
+    return [
         ([*steps, "Link, GB/s", "Equal to stock"], [*_step_rows(cases, found)]),
         ([*lossless, "Weights", "Streamed", "Link, GB/s", "Equal to stock"], [*_lossless_rows(found)]),
         ([*routes, "Staged over floor", "Equal to stock"], [*_route_rows(cases[0], found)]),
@@ -41,7 +62,22 @@ def render(cases: Sequence[Case], results: Sequence[Result]) -> str:
         ([f"Case {cases[0].name}", "Load to end of first step", "Private RAM"], [*loads]),
         (["Budget", "Peak by Spillway's count", "Drop in the driver's free memory"], [*budgets]),
     ]
-    return "\n\n".join(table(header, rows) for header, rows in contents if rows)
+
+
+def _against_rows(results: Sequence[Result]) -> Iterator[list[str]]:
+    turns: dict[tuple[str, str], list[Result]] = {}
+    for result in (result for result in results if result.contender in (THIS_CHECKOUT, OTHER_CHECKOUT)):
+        turns.setdefault((result.case, result.size), []).append(result)
+    for key, taken in turns.items():
+        ours, theirs = ([each for each in taken if each.contender == name] for name in (THIS_CHECKOUT, OTHER_CHECKOUT))
+        if len(ours) == len(theirs):
+            this, other = (statistics.mean(map(_median, side)) for side in (ours, theirs))
+            yield [
+                *key,
+                *(f"{this:.3f}", f"{other:.3f}", f"{this / other - 1:+.1%}"),
+                ", ".join(f"{_median(each):.3f}" for each in taken),
+                "yes" if ours[-1].digest == theirs[-1].digest else "NO",
+            ]
 
 
 def _step_rows(cases: Sequence[Case], found: dict[tuple[str, str, str], Result]) -> Iterator[list[str]]:

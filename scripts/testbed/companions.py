@@ -1,4 +1,4 @@
-"""The shapes of text encoders, VAEs and an all-in-one checkpoint. ComfyUI must be started first."""
+"""The shapes of text encoders, VAEs, UNets and an all-in-one checkpoint. ComfyUI must be started first."""
 
 import json
 from typing import Any
@@ -31,16 +31,33 @@ def vae_shapes(channels: int) -> Shapes:
     return {name: tensor.shape for name, tensor in state.items() if channels == 4 or "quant_conv" not in name}
 
 
-def checkpoint_shapes() -> Shapes:
-    """Stable Diffusion 1.5, with a UNet of one level."""
-    unet = shapes_of(
+def sdxl_shapes() -> Shapes:
+    """Its UNet alone."""
+    return shapes_of(
+        comfy.ldm.modules.diffusionmodules.openaimodel.UNetModel,
+        **{"image_size": 32, "in_channels": 4, "out_channels": 4, "model_channels": 320, "context_dim": 2048},
+        **{"num_res_blocks": [2, 2, 2], "channel_mult": [1, 2, 4], "num_head_channels": 64, "legacy": False},
+        **{"use_spatial_transformer": True, "use_linear_in_transformer": True},
+        **{"num_classes": "sequential", "adm_in_channels": 2816, "transformer_depth_middle": 10},
+        **{"transformer_depth": [0, 0, 2, 2, 10, 10], "transformer_depth_output": [0, 0, 0, 2, 2, 2, 10, 10, 10]},
+        operations=EagerOps,
+    )
+
+
+def small_unet_shapes() -> Shapes:
+    """Stable Diffusion 1.5's, with one level."""
+    return shapes_of(
         comfy.ldm.modules.diffusionmodules.openaimodel.UNetModel,
         **{"image_size": 32, "in_channels": 4, "out_channels": 4, "model_channels": 320, "context_dim": 768},
         **{"num_res_blocks": [1], "channel_mult": [1], "num_heads": 8, "use_spatial_transformer": True},
         **{"transformer_depth": [1], "transformer_depth_output": [1, 1], "transformer_depth_middle": 1},
         operations=EagerOps,
     )
-    parts = {"model.diffusion_model": unet, "cond_stage_model.transformer": clip_l_shapes()}
+
+
+def checkpoint_shapes() -> Shapes:
+    """Stable Diffusion 1.5, with a UNet of one level."""
+    parts = {"model.diffusion_model": small_unet_shapes(), "cond_stage_model.transformer": clip_l_shapes()}
     parts["first_stage_model"] = vae_shapes(4)
     return {f"{prefix}.{name}": shape for prefix, shapes in parts.items() for name, shape in shapes.items()}
 

@@ -50,6 +50,19 @@ def experts_job(names: tuple[str, str], seed: int, size: dict[str, int]) -> Work
     return workflow
 
 
+def lora_job(model: str, lora: str, seed: int, pixels: int, steps: int) -> Workflow:
+    """Flux with a LoRA, whose output is `["lora", 0]`, and no text encoder or VAE."""
+    wires = {"model": ["lora", 0], "positive": ["text", 0], "negative": ["text", 0], "latent_image": ["empty", 0]}
+    return {
+        "model": node("UNETLoader", unet_name=model, weight_dtype="default"),
+        "lora": node("LoraLoaderModelOnly", model=["model", 0], lora_name=lora, strength_model=1.0),
+        "text": node("RandomConditioning", model=["model", 0], seed=0, tokens=512),
+        "empty": node("EmptySD3LatentImage", width=pixels, height=pixels, batch_size=1),
+        "sampler": node("KSampler", **wires, seed=seed, steps=steps, denoise=1, **_EULER),
+        "save": node("SaveLatent", samples=["sampler", 0], filename_prefix="lora"),
+    }
+
+
 def with_our_loaders(workflow: Workflow, weights: str = "as stored") -> Workflow:
     changed = copy.deepcopy(workflow)
     for key, each in workflow.items():

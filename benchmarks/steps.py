@@ -1,0 +1,77 @@
+"""Samples a loaded model through ComfyUI's KSampler and times its steps. It imports nothing of Spillway."""
+
+import contextlib
+import gc
+import hashlib
+import itertools
+import time
+from typing import Any
+
+import comfy.memory_management
+import comfy.model_management
+import comfy.sample
+import torch
+from cases import Case, Result
+
+from testbed.green_context import on_stand_in
+from testbed.process_ram import private_ram
+from testbed.stand_in_nodes import random_conditioning
+
+
+def on_card(stand_in: bool) -> contextlib.AbstractContextManager[float | None]:
+    """Gives the stand-in's slowdown, or None for the whole card."""
+    return on_stand_in() if stand_in else contextlib.nullcontext()
+
+
+def timed(model: Any, contender: str, case: Case, size: str, started: float, free_before: int = 0) -> Result:
+    step_ends, drops = [], [0]
+
+    def after_step(*_: Any) -> None:
+        if model.load_device.type == "cuda":
+            torch.cuda.current_stream().synchronize()  # As a preview would.
+        step_ends.append(time.perf_counter())
+        if case.counts_memory:
+            drops.append(free_before - free_vram())
+
+    latent = torch.zeros(case.latents[size])
+    noise = comfy.sample.prepare_noise(latent, 0)
+    positive, negative = (random_conditioning(model, seed, case.text_tokens) for seed in (0, 1))
+    settings = case.steps, case.cfg, "euler", "simple", positive, negative, latent
+    result = comfy.sample.sample(model, noise, *settings, callback=after_step, disable_pbar=True, seed=0)
+    if not result.isfinite().all():
+        raise ArithmeticError(f"{contender} gave a result that is not finite, which would compare equal to any other.")
+    outcome = Result(
+        case=case.name,
+        size=size,
+        contender=contender,
+        first_step_seconds=step_ends[0] - started,
+        step_seconds=[end - start for start, end in itertools.pairwise(step_ends)],
+        digest=hashlib.sha256(result.numpy().tobytes()).hexdigest(),
+        private_ram_bytes=private_ram(),
+        vram_drop_bytes=max(drops),
+    )
+    _finish_node()
+    return outcome
+
+
+def leave_the_card() -> None:
+    """Call it once nothing refers to the model."""
+    comfy.model_management.unload_all_models()
+    gc.collect()
+    comfy.model_management.soft_empty_cache()
+
+
+def free_vram() -> int:
+    if comfy.model_management.get_torch_device().type != "cuda":
+        return 0
+    comfy.model_management.soft_empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def _finish_node() -> None:
+    """What ComfyUI's executor does after each node. Without it the default would start its next run handicapped."""
+    if comfy.memory_management.aimdo_enabled:
+        import comfy_aimdo.model_vbar
+
+        comfy.model_management.reset_cast_buffers()
+        comfy_aimdo.model_vbar.vbars_reset_watermark_limits()

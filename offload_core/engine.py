@@ -26,7 +26,7 @@ from .residents import Residents
 from .scope import UNWATCHED, Scope
 from .serving import Lease, WeightServer
 from .shared_budget import SharedBudget
-from .sites import Site
+from .sites import Site, TensorTable
 from .sizes import Size, align_up
 from .states import States
 from .streamer import Streamer, Streamers
@@ -70,6 +70,8 @@ class Engine:
         self.placement = Placement(self.allowance, self.residents, self.workspace, self.streamers, self.host)
         self.server = WeightServer(self.backend, self.residents, self.streamers, self.host)
         self.tracer = Tracer(self.backend, self.residents.rank)
+        self.follows_inputs = False
+        self._recipes_for_inputs: dict[Weight, Recipe] = {}
         self._scopes: list[Scope] = []
         self._root = weakref.ref(root)
         self._count_scratch()
@@ -124,25 +126,29 @@ class Engine:
     def set_recipes(self, recipes: Mapping[str, Recipe]) -> None:
         """Give weights, by name, new recipes. A weight whose recipe is unchanged stays loaded."""
         self.take_up_changes()
-        changed = [weight for weight in self.parameters.sites if recipes.get(weight.name, AS_STORED) != weight.recipe]
-        if not changed:
-            return
-        self._stop_streaming()
-        self.tracer.forget_times()
-        self.allowance.forget_measurements()
-        known_layouts: dict[Hashable, Layout] = {}
-        try:
-            for weight in changed:
-                self.scope.checkpoint()
-                weight.follow(recipes.get(weight.name, AS_STORED), known_layouts)
-        finally:
-            for weight in changed:
-                self.workspace.small.forget(weight)
-            self._renew(changed)
+        self.follows_inputs = any(recipe.for_input for recipe in recipes.values())
+        wanted = {weight: recipes.get(weight.name, AS_STORED) for weight in self.parameters.sites}
+        if changed := {weight: recipe for weight, recipe in wanted.items() if recipe != weight.recipe}:
+            self.allowance.forget_measurements()
+            self._follow(changed)
+
+    def follow_input(self, table: TensorTable, given: object) -> None:
+        """Call before a layer runs. Only its input tells in which type to patch it, and the recipes were a guess."""
+        for name in table:
+            weight = self.parameters.sites.weight_at.get((id(table), name))
+            recipe = AS_STORED if weight is None else (weight.detour or weight).recipe
+            if weight and recipe.for_input and isinstance(given, torch.Tensor) and given.dtype != recipe.input_dtype:
+                self._recipes_for_inputs[weight] = recipe.for_input(given.dtype)
+                self.before_access(weight)
+                weight.follow_at_once(self._recipes_for_inputs[weight])
+                self.workspace.small.refresh(weight)
 
     def take_up_changes(self, thorough: bool = True) -> None:
         """Take up what other code has done to the module. `thorough` also looks for what nobody has told of."""
         written, root = self.workspace.writes.take_up(thorough), self._root()
+        if self._recipes_for_inputs:
+            recipes, self._recipes_for_inputs = self._recipes_for_inputs, {}
+            self._follow(recipes)
         rearranged = any(written.values()) or (thorough and self.parameters.sites.have_been_rearranged())
         if not (written or rearranged) or root is None:
             return
@@ -352,6 +358,19 @@ class Engine:
         self.streamers.drop_rings()
         self.placement.invalidate()
         self.placement.crossing, self.server.trace = (), StepTrace()
+
+    def _follow(self, recipes: Mapping[Weight, Recipe]) -> None:
+        self._stop_streaming()
+        self.tracer.forget_times()
+        known_layouts: dict[Hashable, Layout] = {}
+        try:
+            for weight, recipe in recipes.items():
+                self.scope.checkpoint()
+                weight.follow(recipe, known_layouts)
+        finally:
+            for weight in recipes:
+                self.workspace.small.forget(weight)
+            self._renew([*recipes])
 
     def _survey(self, root: torch.nn.Module) -> None:
         parameters, before = self.parameters, self.parameters.managed

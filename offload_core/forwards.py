@@ -51,7 +51,7 @@ class LayerForward(_Forward):
     def __init__(self, engine: Engine, module: torch.nn.Module) -> None:
         super().__init__(engine, module)
         self._table: dict[str, Any] = module._parameters
-        package = getattr(type(module).forward, "__module__", "").partition(".")[0]
+        package = str(getattr(type(module).forward, "__module__", None)).partition(".")[0]
         renormalizes = getattr(module, "max_norm", None) is not None
         self._only_reads = self.replaced is None and package in READING_PACKAGES and not renormalizes
         self._in_use = threading.RLock()
@@ -64,8 +64,10 @@ class LayerForward(_Forward):
             return self._call_outside_step(args, kwargs)
         placeholder = self._table.get("weight")
         weight = engine.parameters.sites.by_placeholder.get(id(placeholder))
+        if engine.follows_inputs and args:
+            engine.follow_input(self._table, args[0])
         if weight is None or weight not in engine.residents.rank:
-            return self.call_original(args, kwargs)  # Someone has put in a weight of their own.
+            return self.call_original(args, kwargs)  # It is small, or someone has put in a weight of their own.
         lease = engine.server.acquire(weight)
         engine.backend.push_range(weight.compute_label)
         plugged = placeholder
@@ -187,8 +189,8 @@ def _forward_for(engine: Engine, module: torch.nn.Module, name: str, runs: bool)
     if not runs:
         return RefusedForward(engine, module, name)
     weight = engine.parameters.sites.weight_at.get((id(module._parameters), "weight")) if is_layer(module) else None
-    if weight in engine.residents.rank:
-        return LayerForward(engine, module)
-    if weight in engine.parameters.tables and (take_rows := row_taker(module)):
-        return TableForward(engine, module, take_rows)
-    return None
+    if weight is None or weight.stored.dim() < 2:
+        return None
+    if weight in engine.parameters.tables:
+        return TableForward(engine, module, take_rows) if (take_rows := row_taker(module)) else None
+    return None if engine.parameters.stays_on_host(weight) else LayerForward(engine, module)

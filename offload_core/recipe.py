@@ -1,7 +1,7 @@
 """What happens to a weight between its file and its layer."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -31,12 +31,17 @@ class Patch:
 
 @dataclass(frozen=True)
 class Recipe:
-    """From file to model: a cast, then a patch. `scratch_bytes` is what these and the layer take from torch."""
+    """From file to model: a cast, then a patch. `scratch_bytes` is what these and the layer take from torch.
+
+    A patch may be computed in the type of its layer's input. `for_input` then gives the recipe for another type.
+    """
 
     dtype: torch.dtype | None = None
     patch: Patch | None = None
     scratch_bytes: int = 0
     is_wrapped: bool = False  # The layer passes the whole weight through a function of its own.
+    input_dtype: torch.dtype | None = None
+    for_input: "Callable[[torch.dtype], Recipe] | None" = field(default=None, compare=False)
 
 
 AS_STORED = Recipe()

@@ -50,6 +50,7 @@ class Sites:
         self._shown: dict[Weight, torch.Tensor] = {}
         self._resting: dict[Weight, torch.Tensor] = {}
         self._originals: weakref.WeakKeyDictionary[Weight, weakref.ref[torch.Tensor]] = weakref.WeakKeyDictionary()
+        self._kept: dict[Weight, torch.Tensor] = {}  # The originals of the weights that are still in the module.
         self._versions: dict[Weight, int] = {}
         self._put_aside: list[tuple[Site, torch.Tensor]] = []
         self._ever_seen: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
@@ -101,7 +102,7 @@ class Sites:
             self.loaded.pop(weight, None)
             self.show(weight)
             self.by_placeholder.pop(id(self.placeholders.pop(weight)), None)
-            for each in (self._shown, self._resting, self._versions):
+            for each in (self._shown, self._resting, self._versions, self._kept):
                 each.pop(weight, None)
         self._sites, self.weight_at = sites, weight_at
         self._remember_arrangement(root)
@@ -169,7 +170,7 @@ class Sites:
         for weight, held in self.loaded.items():  # Other code still has these.
             if len(weight.served.parts) == 1:
                 set_data(held, weight.stored)
-        for each in (self.loaded, self._shown, self.placeholders, self._resting):
+        for each in (self.loaded, self._shown, self.placeholders, self._resting, self._kept):
             each.clear()
 
     def _new_weight(self, name: str, parameter: torch.Tensor, on_host: torch.Tensor) -> Weight:
@@ -181,7 +182,7 @@ class Sites:
             stored.grad = parameter.grad if on_host is parameter else None
         weight = Weight(name, stored, self._device)
         weight.plain_dtype = stored.__dict__.get(PLAIN_DTYPE_ATTRIBUTE, stored.dtype)
-        self._originals[weight] = weakref.ref(parameter)  # If nobody else keeps it, nobody can tell it from `stored`.
+        self._originals[weight] = weakref.ref(self._kept.setdefault(weight, parameter))
         return weight
 
     def _own_original(self, weight: Weight) -> torch.Tensor | None:

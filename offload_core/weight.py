@@ -179,6 +179,12 @@ class Weight:
             written.follow(self.recipe, {})
         self._detour_is_patched, self.detour = is_patched, written
 
+    def follow_at_once(self, recipe: Recipe) -> None:
+        """Inside a step, where the weight itself must stay as it was planned."""
+        twin = (self.detour or self).snapshot()
+        twin.follow(recipe, {})
+        self._detour_is_patched, self.detour = self._detour_is_patched or self.detour is None, twin
+
     def take_up_write(self) -> None:
         """What was written over a patch stays a detour, since `stored` must outlast that patch."""
         if (written := self.unpatched) is not self:

@@ -144,6 +144,29 @@ def at_residency(model, share):
     return with_budget(model, vram=now.minimum_bytes + int(share * now.weight_bytes))
 
 
+def served_weight(model, layer):
+    """Between runs the module shows its weights with no patches."""
+    with torch.inference_mode():
+        comfy.model_management.load_models_gpu([model])
+    return model.model.get_submodule(layer).weight
+
+
+def streaming_everything(stock):
+    """A stock model on a card with no room for it, where it rounds no patched weight that it need not."""
+
+    class NoRoom(type(stock)):
+        def partially_load(self, device_to, extra_memory=0, **options):
+            loaded = super().partially_load(device_to, 0.1, **options)
+            if self.is_dynamic():
+                self._vbar_get().set_watermark(0)
+            return loaded
+
+    comfy.model_management.unload_all_models()
+    stock = stock.clone()
+    stock.__class__ = NoRoom
+    return stock
+
+
 def sample(model, steps=STEPS, side=8, cfg=1.0, condition=lambda conditioning: conditioning, sampler="euler"):
     positive, negative = (condition(random_conditioning(model, seed, tokens=8)) for seed in (1, 2))
     latent = {"samples": torch.zeros(1, 4, side, side)}

@@ -154,8 +154,9 @@ def test_state_stored_before_offloading_is_taken_over_and_given_back(device):
     assert model.blocks[0].prefix is before
     with offload(model, device, vram=size_of(model) // 3) as handle:
         assert settle(handle, model, twin, x).peak_vram_bytes <= size_of(model) // 3
-        with pytest.raises(RuntimeError, match=r"blocks\.0\.prefix is offloaded"):
-            model.blocks[0].prefix.zero_()
+        for each in (model, twin):
+            each.blocks[0].prefix[1:].zero_()
+        assert torch.equal(model(x), twin(x))
     assert (type(model.blocks[0].prefix), model.blocks[0].prefix.device.type) == (torch.Tensor, "cpu")
     assert torch.equal(model.to(device)(x), twin(x))
 

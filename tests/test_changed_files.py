@@ -14,7 +14,7 @@ import pytest
 import safetensors.torch
 import torch
 from changing_files import CASES, CHANGES
-from comfy_support import load_ours, sample
+from comfy_support import LAYER, load_ours, sample
 from core_support import make_stack, size_of
 from ram_support import settle
 
@@ -89,7 +89,7 @@ def test_a_model_that_comfyui_kept_is_refused_and_a_new_one_loads(models, tmp_pa
     ours = load_ours(path)
     expected = sample(ours)
     os.truncate(path, 100)
-    for use in (lambda: sample(ours), lambda: ours.get_key_patches()):
+    for use in (lambda: sample(ours), lambda: ours.get_key_patches()[f"{LAYER}.weight"][0][0].sum()):
         with pytest.raises(CheckpointError, match="queue the job again"):
             use()
     shutil.copy(models.flux(), path)

@@ -171,8 +171,10 @@ def test_a_stack_read_in_any_other_way_is_right_and_warns_inside_a_step(device):
             assert torch.equal(read(bank.weight), read(values))
         with pytest.raises(IndexError):
             bank.weight[EXPERTS]
-        with pytest.raises(RuntimeError, match="cannot be changed in place"):
-            bank.weight[1].zero_()
+        for each in (bank.weight, values):
+            each[1].zero_()
+            each[:, 3].mul_(2)
+        assert all(torch.equal(bank.weight[expert], values[expert]) for expert in range(EXPERTS))
         with pytest.warns(UserWarning, match="all at once"):
             assert torch.equal(bank(x), torch.bmm(x, values))
 

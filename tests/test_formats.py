@@ -36,7 +36,7 @@ def test_every_stored_type(models, stored_as):
     ours = assert_equals_stock(path)
     key = "diffusion_model.single_blocks.0.linear1.weight"
     assert isinstance(comfy.utils.get_attr(ours.model, key), QuantizedTensor) == (stored_as in QUANTIZED)
-    assert locate(plain_parts(ours.offloaded.engine.stored()[key])[0]) is not None
+    assert locate(plain_parts(ours.offloaded.engine.stored()[key].tensor)[0]) is not None
     assert hashlib.sha256(path.read_bytes()).digest() == digest
 
 

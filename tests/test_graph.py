@@ -3,7 +3,7 @@
 import pytest
 
 from spillway.nodes.host.graph import suppliers
-from spillway.nodes.host.model import Kind
+from spillway.nodes.host.origin import Kind
 from spillway.nodes.load_checkpoint import LoadCheckpointWithOffload
 from spillway.nodes.load_with_offload import LoadWithOffload
 from spillway.nodes.set_vram_budget import SetVRAMBudget

@@ -10,7 +10,7 @@ from core_support import needs_gpu, needs_nvrtc
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spillway.kernels import marlin, nvrtc, packing
+from spillway.kernels import low_rank, marlin, nvrtc, packing
 from spillway.kernels.launch import Card
 from spillway.kernels.packing import Format
 from spillway.kernels.work_split import BLOCKS, LARGEST_SHARED_BYTES, MOST_SPLITS, WorkSplit, fitted, split_work
@@ -72,6 +72,8 @@ def test_every_kernel_compiles(capability, tmp_path):
     for index in range(max(len(BLOCKS), len(VARIANTS))):
         (packed_as, dtype), block = VARIANTS[(index + capability) % len(VARIANTS)], BLOCKS[index % len(BLOCKS)]
         jobs.append(("fused.cu", marlin.fused_constants(packed_as, dtype, fitted(block, packed_as), index % 3 == 0)))
+    source = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float16)[capability % 3]
+    jobs.append(("low_rank.cu", low_rank.constants(source, torch.float16 if capability % 3 else torch.bfloat16, 64)))
     with ThreadPoolExecutor() as compilers:
         cubins = set(compilers.map(lambda job: nvrtc.cubin_for(*job, capability, tmp_path), jobs))
     assert len(cubins) == len(jobs)
@@ -150,3 +152,15 @@ def test_a_cap_limits_the_blocks_launched(monkeypatch):
     layer = MarlinLinear(2048, 1111, max_multiprocessors=5, device="cuda", dtype=torch.float16)
     layer(torch.ones(3000, 2048, device="cuda").half())
     assert 1 < torch.tensor(grids[-1]).prod() <= 5
+
+
+@needs_gpu
+@pytest.mark.parametrize("source", [torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "columns", "rank"), [(16, 64, 1), (272, 320, 7), (528, 192, 64), (48, 64, 128)])
+def test_the_low_rank_sum_rounds_as_separate_ops_do(source, rows, columns, rank, tmp_path):
+    """With small whole numbers, whose product is the same in any order."""
+    torch.manual_seed(0)
+    up, down = (torch.randint(-8, 9, shape, device="cuda").bfloat16() for shape in ((rows, rank), (rank, columns)))
+    weight, target = torch.randn(rows, columns, device="cuda").to(source), up.new_full((rows, columns), torch.nan)
+    low_rank.low_rank_on(0, tmp_path.parent).add(weight, None, up, down, 0.003, target)
+    assert torch.equal(target, weight.bfloat16() + 0.003 * (up.float() @ down.float()).bfloat16())

@@ -1,5 +1,6 @@
 import copy
 
+import comfy.lora
 import comfy.model_management
 import comfy.sd
 import comfy.weight_adapter
@@ -21,12 +22,18 @@ from comfy_support import (
     one_result,
     report,
     sample,
+    served_weight,
+    streaming_everything,
     tensors,
     with_budget,
     with_lora,
     with_priority,
 )
+from core_support import needs_gpu
 
+from spillway.nodes.host import recipes
+from spillway.nodes.host.fused_lora import dense, fused_sum
+from spillway.nodes.host.low_rank import low_rank_terms
 from testbed import checkpoints
 
 
@@ -40,13 +47,6 @@ def assert_matches_stock(result, expected):
         assert torch.equal(result, expected)
     else:
         assert (result - expected).norm() < 0.02 * expected.norm()
-
-
-def served_weight(model, layer):
-    """Between runs the module shows its weights with no patches."""
-    with torch.inference_mode():
-        comfy.model_management.load_models_gpu([model])
-    return model.model.get_submodule(layer).weight
 
 
 def test_the_adapters_here_are_all_that_comfyui_has():
@@ -213,3 +213,58 @@ def test_weight_wrappers_never_touch_the_resident_weight(models):
     assert not torch.equal(expected, base)
     assert torch.equal(one_result(wrapped(ours, torch.Tensor.mul_)), expected)
     assert torch.equal(sample(ours), base)
+
+
+@pytest.mark.parametrize(
+    ("stored_as", "weight_dtype"), [("fp8", None), ("bf16", torch.float8_e4m3fn), ("float8_e5m2", None)]
+)
+def test_fault_d4_a_patched_weight_that_its_layer_widens_is_not_rounded(models, monkeypatch, stored_as, weight_dtype):
+    monkeypatch.setattr(args, "fp8_e4m3fn_unet", stored_as == "fp8")
+    monkeypatch.setattr(recipes, "streams_nothing_on", lambda device: False)  # So that the CPU patches as a GPU does.
+    path, options = models.flux(stored_as), {"dtype": weight_dtype}
+    stock = with_lora(load_stock(path, model_options=options), models.lora())
+    ours = with_budget(with_lora(load_stock(path, model_options=options), models.lora()))
+    assert torch.equal(one_result(ours), sample(streaming_everything(stock)))
+    assert report(ours).weight_bytes < 0.7 * models.flux().stat().st_size
+
+
+def test_a_patch_is_computed_in_the_type_of_its_layers_input(models, monkeypatch):
+    def in_float32(model):
+        model = with_lora(model, models.lora())
+        layer = model.get_model_object(LAYER)
+        model.set_model_compute_dtype(torch.bfloat16)
+        layer.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+        layer.register_forward_hook(lambda _, __, output: output.bfloat16())
+        return model
+
+    monkeypatch.setattr(args, "bf16_unet", True)
+    monkeypatch.setattr(recipes, "streams_nothing_on", lambda device: False)
+    ours, expected = (
+        in_float32(load_ours(models.flux())),
+        sample(streaming_everything(in_float32(load_stock(models.flux())))),
+    )
+    assert torch.equal(sample(ours), expected)
+    assert torch.equal(one_result(ours), expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("source", ["same", "scaled", torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("rank", [1, 7, 16, 64, 100, 128])
+def test_the_fused_sum_is_stocks_or_is_not_used(dtype, source, rank):
+    def patch(name, rows, offset):
+        up, down = (checkpoints.random_tensor(name, shape, 0.1).to(dtype) for shape in ((rows, rank), (rank, 3136)))
+        return 0.8, LoRAAdapter(set(), (up, down, 3.0, None, None, None)), 1.0, offset, None
+
+    values = checkpoints.random_tensor("weight", (1552, 3136), 0.05).to(dtype)
+    if source == "scaled":
+        weight = QuantizedTensor.from_float(values, "TensorCoreFP8E4M3Layout", scale="recalculate")
+    else:
+        weight = values if source == "same" else values.to(source)
+    for patches in ([patch("a", 1552, None)], [patch("b", 512, (0, 256, 512)), patch("c", 1552, None)]):
+        expected = comfy.lora.calculate_weight(patches, dense(weight, dtype).clone(), "", intermediate_dtype=dtype)
+        operands = [tensor for each in patches for tensor in each[1].weights[:2]]
+        result = fused_sum(weight.clone(), low_rank_terms(patches, weight.shape), operands, dtype)
+        assert (
+            torch.equal(result, expected) if rank in (16, 64, 128) else result is None or torch.equal(result, expected)
+        )

@@ -15,6 +15,7 @@ from comfy_support import (
     load_stock,
     report,
     sample,
+    served_weight,
     tensors,
     with_lora,
 )
@@ -77,8 +78,7 @@ def test_a_lora_that_widens_a_layer_whose_cast_was_packed(models, monkeypatch):
     lora = tensors("diffusion_model.img_in", {"lora_up.weight": (WIDTH, 4), "lora_down.weight": (4, 128)})
     lora["diffusion_model.img_in.reshape_weight"] = torch.tensor([WIDTH, 128])
     pair = [with_lora(load_ours(models.flux("fp32"), weights), lora) for weights in ("lossless", "as stored")]
-    at_residency(pair[0], 1), at_residency(pair[1], 1)
-    ours, expected = (model.model.diffusion_model.img_in.weight.clone() for model in pair)
+    ours, expected = (served_weight(model, "diffusion_model.img_in").clone() for model in pair)
     assert ours.shape == (WIDTH, 128)
     torch.testing.assert_close(ours, expected, rtol=0, atol=0)
 

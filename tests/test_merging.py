@@ -4,12 +4,15 @@ import comfy.hooks
 import comfy.sd
 import pytest
 import torch
+from comfy.cli_args import args
 from comfy_extras.nodes_hooks import SetClipHooks
+from comfy_extras.nodes_lora_extract import LORAType, calc_lora_model
 from comfy_extras.nodes_model_merging import CLIPMergeSimple, ModelMergeSimple, ModelSubtract
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 from comfy_support import (
     CLIP_LAYER,
     DEVICE,
+    LAYER,
     at_residency,
     encode,
     load_our_clip,
@@ -17,7 +20,9 @@ from comfy_support import (
     load_stock,
     load_stock_clip,
     sample,
+    served_weight,
     tensors,
+    with_budget,
     with_lora,
 )
 
@@ -90,3 +95,32 @@ def test_compiling_is_refused_with_advice(models):
     ours.add_object_patch("diffusion_model.final_layer", torch.compile(ours.model.diffusion_model.final_layer))
     with pytest.raises(RuntimeError, match="Remove the compile node"):
         sample(ours)
+
+
+@pytest.mark.parametrize("subtracted_is_ours", [False, True])
+def test_fault_d1_a_difference_from_an_fp8_file_that_runs_in_bf16_is_stocks(models, monkeypatch, subtracted_is_ours):
+    def as_lora(load_first, load_second):
+        with torch.inference_mode():
+            first, second = load_first(models.flux("fp8")), load_second(models.flux())
+            difference = ModelSubtract().merge(first, second, 1.0)[0]
+            return calc_lora_model(difference, 0, "diffusion_model.", "diffusion_model.", {}, LORAType.FULL_DIFF, True)
+
+    monkeypatch.setattr(args, "bf16_unet", True)
+    ours, stock = as_lora(load_ours, load_ours if subtracted_is_ours else load_stock), as_lora(load_stock, load_stock)
+    assert stock[f"{LAYER}.diff"].any()
+    assert [key for key in stock if not torch.equal(ours[key], stock[key])] == []
+
+
+@pytest.mark.parametrize("adopted", [False, True])
+def test_fault_d2_a_merge_with_a_scaled_fp8_model_second(models, adopted):
+    second = (
+        with_budget(load_stock(models.flux("float8_e4m3fn"))) if adopted else load_ours(models.flux("float8_e4m3fn"))
+    )
+    with torch.inference_mode():
+        merged = ModelMergeSimple().merge(load_ours(models.flux("fp16")), second, 0.25)[0]
+        first, other = (
+            load_stock(models.flux(each)).get_model_object(LAYER).weight for each in ("fp16", "float8_e4m3fn")
+        )
+        expected = 0.25 * first.float() + 0.75 * other.dequantize().float()
+        assert (served_weight(merged, LAYER).float().cpu() - expected).norm() < 0.01 * expected.norm()
+    assert not torch.equal(sample(merged, steps=1), sample(second, steps=1))

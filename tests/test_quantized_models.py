@@ -20,6 +20,7 @@ from comfy_support import (
     one_result,
     report,
     sample,
+    served_weight,
     tensors,
     with_lora,
 )
@@ -109,7 +110,7 @@ def test_every_adapter_kind_acts_as_on_the_decoded_weights(models, tmp_path, kin
     twin = load_ours(tmp_path / "saved.safetensors")  # Stock drops the orthogonal adapters in bf16.
     patched = with_lora(ours, lora, 0.8)
     result = one_result(patched)
-    weight = patched.get_model_object(f"{LAYER}.weight")
+    weight = served_weight(patched, LAYER)
     assert (weight.form.patch.branch is not None) == (kind == "lora")
     values = weight.clone()
     assert not torch.equal(result, sample(ours))

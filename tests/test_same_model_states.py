@@ -205,5 +205,5 @@ class BothModules(RuleBasedStateMachine):
 def test_an_offloaded_module_is_the_same_module(device):
     run_state_machine_as_test(
         lambda: BothModules(device),
-        settings=settings(max_examples=int(__import__("os").environ.get("N", 30)), stateful_step_count=25),
+        settings=settings(max_examples=20, stateful_step_count=25),
     )

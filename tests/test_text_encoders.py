@@ -99,7 +99,7 @@ def test_a_quantized_encoder_with_a_quantized_table(models, quant_format):
     weights = checkpoints.random_weights(qwen_shapes(), torch.bfloat16)
     quantized = checkpoints.quantized(weights, quant_format, lambda name, shape: len(shape) == 2)
     stock, ours = both_qwens(models.write(f"qwen-{quant_format}", quantized))
-    assert isinstance(ours.patcher.offloaded.engine.stored()[QWEN_TABLE], QuantizedTensor)
+    assert isinstance(ours.patcher.offloaded.engine.stored()[QWEN_TABLE].tensor, QuantizedTensor)
     with torch.inference_mode():
         assert torch.equal(at_residency(ours, 0.3).encode_from_tokens(TOKENS), stock.encode_from_tokens(TOKENS))
     assert report(ours).table_bytes >= 16384 * 1024

@@ -10,13 +10,17 @@ from comfy.quant_ops import QuantizedTensor
 from ...offload_core import Scope
 from ...offload_core.encodings.base import Encoding, ReadRows
 from ...offload_core.encodings.layers import encoded_layers
+from ...offload_core.recipe import Recipe
 from .model import WORKING_BYTES
 
 
-def quantize_model(network: Any, encoding: Encoding, device: torch.device, name: str, scope: Scope) -> None:
+def quantize_model(
+    network: Any, encoding: Encoding, dtype: torch.dtype, device: torch.device, name: str, scope: Scope
+) -> None:
     comfy.model_management.free_memory(WORKING_BYTES, device)
     for op, weight in encoded_layers(network, encoding, device, name, scope, _rows_of_quantized).items():
-        op._parameters["weight"] = weight  # type: ignore[assignment]
+        with torch.inference_mode(False):  # Merges and saving read it decoded, which the file's fp8 would round again.
+            op._parameters["weight"] = weight.following(Recipe(dtype)).as_parameter()  # type: ignore[assignment]
         if hasattr(op, "layout_type"):  # Or the op would quantize its input for the file's own kernel.
             op.__dict__.update(layout_type=None, quant_format=None)
 

@@ -7,20 +7,19 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from comfy.quant_ops import QuantizedTensor
 from comfy.weight_adapter import LoRAAdapter
 
-from ...offload_core.encodings.on_card import kernels_or_none
 from ...offload_core.layout import is_plain
+from ...offload_core.low_rank import low_rank_kernels
 from .calculation import Calculation
 from .low_rank import WHOLE, Term
 
 if TYPE_CHECKING:
-    from ...kernels.low_rank import LowRank
+    from ...offload_core.low_rank import LowRank
 
 logger = logging.getLogger(__name__)
 
@@ -39,13 +38,15 @@ def fused_sum(
     weight: torch.Tensor, terms: Sequence[Term], operands: Sequence[torch.Tensor], dtype: torch.dtype
 ) -> torch.Tensor | None:
     """A weight of that type already is overwritten. None means that stock's own code must do it."""
-    kernels = _kernels_for(weight.device, dtype) if weight.is_cuda else None
+    kernels = low_rank_kernels(weight.device, dtype)
     if kernels is None or any(term.inputs is not WHOLE for term in terms):
         return None
     ups, downs = operands[::2], operands[1::2]
     accumulates_in_fp16 = getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
     for up, down in zip(ups, downs, strict=True):
-        is_dense = up.is_contiguous() and down.is_contiguous() and kernels.takes(weight.shape[0], weight.shape[1], len(down))
+        is_dense = (
+            up.is_contiguous() and down.is_contiguous() and kernels.takes(weight.shape[0], weight.shape[1], len(down))
+        )
         if not (is_dense and _matches_stock(kernels, dtype, len(up), *down.shape, accumulates_in_fp16)):
             return None
     source, scale = _source(kernels, weight, dtype)
@@ -106,17 +107,3 @@ def _matches_stock(kernels: "LowRank", dtype: torch.dtype, rows: int, rank: int,
     if not (matches := torch.equal(ours, expected)):
         logger.debug("Spillway: LoRAs of rank %d on %d x %d take stock's slower path.", rank, rows, columns)
     return matches
-
-
-@functools.cache
-def _kernels_for(device: torch.device, dtype: torch.dtype) -> "LowRank | None":
-    is_suited = dtype in (torch.float16, torch.bfloat16) and torch.version.hip is None
-    if not is_suited or torch.cuda.get_device_capability(device) < (8, 0):
-        return None
-    return kernels_or_none("LoRAs", device, _load_kernels, obstacle=lambda: None)
-
-
-def _load_kernels(index: int, cache: Path) -> "LowRank":
-    from ...kernels.low_rank import low_rank_on
-
-    return low_rank_on(index, cache)

@@ -164,6 +164,7 @@ def _taken_over(
     patcher.load_device, patcher.offload_device = device or stock.load_device, _HOST
     patcher.cached_patcher_init = (again, ())
     if quantizing is not None:
-        quantize_model(kind.network_of(model), quantizing, patcher.load_device, name, watched_by_comfyui())
+        dtype = origin.compute_dtype or model.get_dtype_inference()
+        quantize_model(kind.network_of(model), quantizing, dtype, patcher.load_device, name, watched_by_comfyui())
     OffloadedModel(patcher, origin)
     return patcher

@@ -23,10 +23,13 @@ class Arithmetic(NamedTuple):
     product_dtype: torch.dtype
     seed: int
     rounds_back: bool = True  # To the weight's own type or format.
+    is_in_type_of_input: bool = False
 
     @classmethod
     def on_the_fly(cls, key: str, compute_dtype: torch.dtype) -> "Arithmetic":
-        return cls(compute_dtype, compute_dtype, comfy.utils.string_to_seed(key.rpartition(".")[0]))
+        return cls(
+            compute_dtype, compute_dtype, comfy.utils.string_to_seed(key.rpartition(".")[0]), is_in_type_of_input=True
+        )
 
     @classmethod
     def merged(cls, key: str, device: torch.device) -> "Arithmetic":
@@ -50,7 +53,7 @@ class PatchList:
         self._with_operands(self._collect)
 
     def apply(self, weight: torch.Tensor, operands: Sequence[torch.Tensor]) -> torch.Tensor:
-        weight_dtype, product_dtype, seed, rounds_back = self.arithmetic
+        weight_dtype, product_dtype, seed, rounds_back, is_in_type_of_input = self.arithmetic
         values = None
         if self._terms is not None and weight_dtype == product_dtype:
             values = fused_sum(weight, self._terms, operands, weight_dtype)
@@ -62,7 +65,7 @@ class PatchList:
         # Seeded rounding keeps, on average, a change that is smaller than one quantization step.
         if isinstance(weight, QuantizedTensor):
             values = weight.requantize_from_float(values, scale="recalculate", stochastic_rounding=seed)
-            return values if values.dtype == weight.dtype else values.to(weight.dtype)  # type: ignore[no-any-return]
+            return values if is_in_type_of_input or values.dtype == weight.dtype else values.to(weight.dtype)  # type: ignore[no-any-return]
         return comfy.float.stochastic_rounding(values, weight.dtype, seed=seed)  # type: ignore[no-any-return]
 
     def _collect(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,8 @@ from comfy.quant_ops import QuantizedTensor
 
 from ...offload_core.arbiter import arbiter_for
 from ...offload_core.backends import resolve_device
+from ...offload_core.encodings.tensor import EncodedWeight
+from ...offload_core.layout import with_parts
 from .model import OffloadedModel, held_model
 from .origin import Origin
 from .reloading import reloading_if_a_file_changed
@@ -177,7 +179,12 @@ class SpillwayPatcher(HasSettings, ModelPatcher):
             merged = self.patch_weight_to_device(prefix + key, self.load_device, return_weight=True)
             parts = merged.state_dict(key) if isinstance(merged, QuantizedTensor) else {key: merged}
             state.update({name: part.cpu() for name, part in parts.items() if name in state})
-        return {key: each if type(each) is torch.Tensor else each.to("cpu", copy=True) for key, each in state.items()}
+        for key, each in state.items():
+            if isinstance(each, EncodedWeight):  # The device decodes it far sooner.
+                state[key] = with_parts(each, lambda part: part.to(self.load_device, copy=True)).to("cpu", copy=True)
+            elif type(each) is not torch.Tensor:
+                state[key] = each.to("cpu", copy=True)
+        return state  # type: ignore[no-any-return]
 
     def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
         """As newer versions do it. Older ones would read the weights past `model_state_dict_for_saving`."""

@@ -1,5 +1,7 @@
 """Each weight's way from file to model, as the stock patcher of this ComfyUI takes it."""
 
+import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -68,23 +70,41 @@ class RecipeBook:
         }
         resized_ops = {key.rpartition(".")[0] for key in resized}
         recipes = {}
-        for key, (tensor, plain_dtype) in stored.items():
-            own, wrapped = patches.get(key, ()), key in wrappers
-            if isinstance(tensor, EncodedWeight):
-                recipes[key] = self._for_encoded(key, tensor, own, resized.get(key), wrapped)
-                continue
-            owner = self._owners[key]
-            on_the_fly = owner.is_large_op and key.rpartition(".")[0] not in resized_ops
-            is_cast_on_arrival = self._dynamic and (on_the_fly or not owner.is_op) and is_plain(tensor)
-            model_dtype = (is_cast_on_arrival and owner.model_dtype) or plain_dtype
-            dtype = None if model_dtype == tensor.dtype else model_dtype
-            patch = arithmetic = None
-            if own:
-                arithmetic = self._arithmetic(key, tensor, model_dtype, own, owner if on_the_fly else None)
-                terms = low_rank_terms(own, tensor.shape) if tensor.dim() == 2 else None
-                patch = _patch(key, tensor, PatchList(key, own, arithmetic, terms), resized.get(key))
-            recipes[key] = Recipe(dtype, patch, self._scratch_bytes(tensor, dtype, arithmetic, wrapped), wrapped)
+        for key, each in stored.items():
+            own, new_shape, wrapped = patches.get(key, ()), resized.get(key), key in wrappers
+            if isinstance(each.tensor, EncodedWeight):
+                recipes[key] = self._for_encoded(key, each.tensor, own, new_shape, wrapped)
+            else:
+                owner = self._owners[key]
+                owner = owner._replace(is_large_op=False) if key.rpartition(".")[0] in resized_ops else owner
+                recipes[key] = self._for_stored(key, each, owner, own, new_shape, wrapped)
         return recipes
+
+    def _for_stored(
+        self,
+        key: str,
+        stored: Stored,
+        owner: _Owner,
+        patches: Sequence[Any],
+        new_shape: tuple[int, ...] | None,
+        wrapped: bool,
+        input_dtype: torch.dtype | None = None,
+    ) -> Recipe:
+        tensor = stored.tensor
+        is_cast_on_arrival = self._dynamic and (owner.is_large_op or not owner.is_op) and is_plain(tensor)
+        model_dtype = (is_cast_on_arrival and owner.model_dtype) or stored.plain_dtype
+        cast = None if model_dtype == tensor.dtype else model_dtype
+        if not patches:
+            return Recipe(cast, None, self._scratch_bytes(tensor, cast, None, wrapped), wrapped)
+        input_dtype = input_dtype or (model_dtype if model_dtype == torch.float32 else self.compute_dtype)
+        arithmetic = self._arithmetic(key, tensor, model_dtype, patches, owner, input_dtype)
+        terms = low_rank_terms(patches, tensor.shape) if tensor.dim() == 2 else None
+        patch = _patch(key, tensor, PatchList(key, patches, arithmetic, terms), new_shape)
+        recipe = Recipe(cast, patch, self._scratch_bytes(tensor, cast, arithmetic, wrapped), wrapped, input_dtype)
+        if not (arithmetic.is_in_type_of_input and owner.casts_to_its_input):
+            return recipe
+        for_input = functools.partial(self._for_stored, key, stored, owner, patches, new_shape, wrapped)
+        return dataclasses.replace(recipe, for_input=for_input)
 
     def _for_encoded(
         self, key: str, tensor: torch.Tensor, patches: Sequence[Any], new_shape: tuple[int, ...] | None, wrapped: bool
@@ -100,21 +120,30 @@ class RecipeBook:
         return Recipe(dtype, patch, self._scratch_bytes(decoded, None, arithmetic, wrapped))
 
     def _arithmetic(
-        self, key: str, tensor: torch.Tensor, dtype: torch.dtype, patches: Sequence[Any], large_op: _Owner | None
+        self,
+        key: str,
+        tensor: torch.Tensor,
+        dtype: torch.dtype,
+        patches: Sequence[Any],
+        owner: _Owner,
+        input_dtype: torch.dtype,
     ) -> Arithmetic:
+        """Where stock's depends on whether the weight is resident, this is what it does to one that streams."""
         if needs_float32(patches):
             return Arithmetic.float32(key)
-        if large_op is None or streams_nothing_on(self._device):
+        if not owner.is_large_op or streams_nothing_on(self._device):
             return Arithmetic.merged(key, self._device)
-        if large_op.multiplies_quantized and _is_quantized(tensor, dtype):
-            if not self._dynamic:  # Stock then requantizes only when it merges.
-                return Arithmetic.merged(key, self._device)
-            plain_fp8 = is_plain(tensor) and comfy.model_management.lora_compute_dtype(self._device)
-            return Arithmetic.on_the_fly(key, plain_fp8 or self.compute_dtype)
-        compute_dtype = dtype if dtype == torch.float32 else self.compute_dtype
-        # Stock rounds the sum to the weight's own type only where it is resident. Not to is quicker, and more exact.
-        is_narrower = large_op.casts_to_its_input and (dtype != compute_dtype or not is_plain(tensor))
-        return Arithmetic.on_the_fly(key, compute_dtype)._replace(rounds_back=not is_narrower)
+        arithmetic = Arithmetic.on_the_fly(key, input_dtype)
+        if not (owner.multiplies_quantized and _is_quantized(tensor, dtype)):
+            # Not rounding the sum to the weight's own type is quicker, and more exact.
+            is_in_type = is_plain(tensor) and dtype == input_dtype
+            return arithmetic._replace(rounds_back=is_in_type or not owner.casts_to_its_input)
+        if not self._dynamic:  # Stock then requantizes only when it merges.
+            return Arithmetic.merged(key, self._device)
+        if is_plain(tensor):
+            fixed = comfy.model_management.lora_compute_dtype(self._device)
+            return Arithmetic.on_the_fly(key, fixed)._replace(is_in_type_of_input=False)
+        return arithmetic
 
     def _scratch_bytes(
         self, tensor: torch.Tensor, cast: torch.dtype | None, arithmetic: Arithmetic | None, wrapped: bool
@@ -140,7 +169,14 @@ def _patch(key: str, tensor: torch.Tensor, patch_list: PatchList, new_shape: tup
         layout_key = repr((key, new_shape))
     elif isinstance(tensor, QuantizedTensor):
         # Requantizing may give scales another shape or type than the file's.
-        layout_key = repr((Layout([tensor]).parts, tensor.__tensor_flatten__()[1]))
+        layout_key = repr(
+            (
+                Layout([tensor]).parts,
+                tensor.__tensor_flatten__()[1],
+                patch_list.arithmetic.weight_dtype,
+                patch_list.arithmetic.is_in_type_of_input,
+            )
+        )
     return Patch(patch_list.apply, patch_list.operands, layout_key)
 
 

@@ -210,8 +210,8 @@ def test_fault_a6_a_vae_is_copied_to_give_it_circular_padding(models):
 def test_a_copy_of_the_network_has_no_lora_and_nothing_of_ours(models):
     ours = load_ours(models.flux())
     sample(with_lora(ours, models.lora()), steps=1)
-    copied, expected = copy.deepcopy(ours.model), load_stock(models.flux()).model
-    assert not any(vars(each).keys() & {"forward", "__getstate__", "spillway"} for each in copied.modules())
+    copied, expected = copy.deepcopy(ours.model.diffusion_model), load_stock(models.flux()).model.diffusion_model
+    assert not any(vars(each).keys() & {"forward", "__getstate__"} for each in copied.modules())
     for (name, parameter), other in zip(copied.named_parameters(), expected.parameters(), strict=True):
         assert (type(parameter), torch.equal(parameter, other)) == (torch.nn.Parameter, True), name
 

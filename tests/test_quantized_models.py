@@ -115,7 +115,7 @@ def test_every_adapter_kind_acts_as_on_the_decoded_weights(models, tmp_path, kin
     values = weight.clone()
     assert not torch.equal(result, sample(ours))
     assert distance(result, sample(with_lora(twin, lora, 0.8))) < ROUNDING
-    assert torch.equal(values, twin.get_model_object(f"{LAYER}.weight").clone())
+    assert torch.equal(values, served_weight(with_lora(twin, lora, 0.8), LAYER).clone())
 
 
 @pytest.mark.usefixtures("shared_cache")

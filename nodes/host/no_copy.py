@@ -70,9 +70,10 @@ def finish_loading(model: torch.nn.Module, dynamic: bool, channels_last: bool) -
             for name, parameter in module.named_parameters(recurse=False):
                 if type(parameter) is not torch.nn.Parameter:
                     continue
-                is_reordered = channels_last and not dynamic and parameter.dim() == 4
-                order = torch.channels_last if is_reordered else torch.contiguous_format
-                parameter.data = parameter.detach().contiguous(memory_format=order)
+                if channels_last and not dynamic and parameter.dim() == 4:
+                    parameter.data = parameter.detach().to(memory_format=torch.channels_last)
+                else:
+                    parameter.data = parameter.detach().contiguous()
                 dtype = getattr(module, f"{name}_comfy_model_dtype", None)
                 # Stock leaves a lazy layer in the file's type.
                 if dtype is not None and not dynamic and _LAZY not in module.__dict__:

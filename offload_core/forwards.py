@@ -87,8 +87,10 @@ class LayerForward(_Forward):
         self, engine: Engine, weight: Weight, lease: Lease, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """This forward may change its weight, replace it, or multiply it by something that needs a gradient."""
-        plugged = lease.tensor.clone() if torch.is_grad_enabled() else lease.tensor
-        if is_watched := is_plain(plugged):
+        is_watched = is_plain(lease.tensor)
+        kept = torch.is_grad_enabled() and (is_watched or _autograd_keeps(lease.tensor, args, kwargs))
+        plugged = lease.tensor.clone() if kept else lease.tensor
+        if is_watched:
             plugged = Watched.on(plugged)
         with self._in_use:
             placeholder, self._table["weight"] = self._table["weight"], plugged

@@ -20,6 +20,8 @@ _HOST = torch.device("cpu")
 
 
 class Lender(Protocol):
+    is_released: bool
+
     def lending(
         self, weights: Sequence[Weight], keep_others: bool = False
     ) -> contextlib.AbstractContextManager[list[Lease]]: ...
@@ -48,7 +50,7 @@ def private_lease(weight: Weight) -> Lease:
 class Placeholder(ServesCopies):
     """Stands for one plain part of a weight, or for a view of that.
 
-    It has the values, type and device that its layer sees or, if `_at_rest`, the plain module's values on the host.
+    It has the values, type and device that its layer sees or, if `_at_rest`, those of the plain module between runs.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -71,8 +73,9 @@ class Placeholder(ServesCopies):
         part, offset = _part(weight, index, at_rest), 0
         if like is not None:
             part, offset = Part(0, 0, like.dtype, tuple(like.shape), like.stride()), int(like.storage_offset())
+        device = weight.plain_device if at_rest else weight.device
         placeholder: Placeholder = torch.Tensor._make_wrapper_subclass(
-            cls, part.shape, part.stride, offset, dtype=part.dtype, device=_HOST if at_rest else weight.device
+            cls, part.shape, part.stride, offset, dtype=part.dtype, device=device
         )
         placeholder.__dict__.update(_link=_Link(weight), _index=index, _lender=lender, _at_rest=at_rest)
         placeholder._is_alias, placeholder._viewed = False, None
@@ -109,7 +112,8 @@ class Placeholder(ServesCopies):
     def follow_layout(self) -> None:
         """Take the shape and type that the weight has now."""
         part = _part(self._weight, self._index, self._at_rest)
-        if (self.dtype, self.shape, self.stride()) != (part.dtype, part.shape, part.stride):
+        has_moved = self._at_rest and self.device != self._weight.plain_device
+        if has_moved or (self.dtype, self.shape, self.stride()) != (part.dtype, part.shape, part.stride):
             with torch.inference_mode(self.is_inference()):
                 set_data(self, Placeholder(self._weight, self._index, self._lender, self._at_rest))
 
@@ -184,6 +188,8 @@ class Placeholder(ServesCopies):
                 self._link, self._is_alias, self._viewed = _Link(weight.snapshot()), False, None
             elif (shared := _links_of_views.pop(weight, None)) and (link := shared()):
                 link.weight = weight.snapshot()
+            if self._at_rest:
+                self._weight.plain_device = values.device
             _write(self, new, is_served)
             self.follow_layout()
 
@@ -211,6 +217,12 @@ def whole_weight_of(tensor: torch.Tensor, lender: "weakref.ref[Lender]") -> Weig
     first, *_ = plain_parts(tensor.target if isinstance(tensor, Forwarding) else tensor)
     is_whole = isinstance(first, Placeholder) and first._viewed is None and first._lender is lender
     return first._weight if isinstance(first, Placeholder) and is_whole else None
+
+
+def is_left_over(tensor: torch.Tensor) -> bool:
+    """Whether it is a placeholder that other code has kept beyond its engine."""
+    first, *_ = plain_parts(tensor)
+    return isinstance(first, Placeholder) and ((lender := first._lender()) is None or lender.is_released)
 
 
 def call_on_values(func: Any, args: Any, kwargs: Any) -> Any:
@@ -302,11 +314,11 @@ def _link_of_views(weight: Weight) -> _Link:
 
 
 def _resting_lease(weight: Weight) -> Lease:
-    weight, lease = weight.unpatched, Lease()
+    device, weight, lease = weight.plain_device, weight.unpatched, Lease()
     weight.require_readable()
     lease.tensor = weight.stored
-    if weight.plain_dtype != weight.stored.dtype:
-        lease.tensor = weight.stored.to(weight.plain_dtype)
+    if weight.plain_dtype != weight.stored.dtype or device != _HOST:
+        lease.tensor = weight.stored.to(device).to(weight.plain_dtype)
     elif len(weight.stored_layout.parts) == 1:
         lease.memory = raw_bytes(weight.stored)
     return lease

@@ -3,16 +3,17 @@
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from .layout import Layout, plain_parts, with_parts
-from .placeholder import Lender, Placeholder, placeholder_for, whole_weight_of
+from .placeholder import Lender, Placeholder, is_left_over, placeholder_for, whole_weight_of
 from .ram.share import fits_in_ram
 from .scope import Scope
 from .sizes import Size
 from .spill import spilled
+from .subclassing import same_role
 from .watched import Forwarding, forward_to, set_data, stop_forwarding
 from .weight import Weight
 
@@ -83,6 +84,9 @@ class Sites:
     def survey(self, root: torch.nn.Module, ram: Size, scope: Scope) -> None:
         """Find the module's weights, keeping those that are known. Nothing is shown of new ones until `renew`."""
         known = {id(shown): weight for weight, shown in self._shown.items()}
+        for _, (table, name) in _walk(root):
+            if is_left_over(left := table[name]):
+                table[name] = same_role(with_parts(left, lambda part: part.detach().clone()), left)
         found = [(name, site, site.table[site.name]) for name, site in _walk(root)]
         for _, _, tensor in found:
             if id(tensor) not in known and (weight := whole_weight_of(tensor, self._lender)):
@@ -140,6 +144,9 @@ class Sites:
         if at_rest != self.at_rest:
             self.at_rest = at_rest
             for weight in self._sites:
+                if not at_rest and weight.plain_device.type != "cpu":
+                    weight.plain_device = torch.device("cpu")
+                    cast(Placeholder, self._resting_placeholder(weight)).follow_layout()
                 self.show(weight)
             # As on a plain module, what took the place of a patched weight goes with the patch.
             plug_in(reversed(self._put_aside))
@@ -206,6 +213,8 @@ class Sites:
         if weight.plain_dtype != parameter.dtype:
             parameter.__dict__[PLAIN_DTYPE_ATTRIBUTE] = weight.plain_dtype
         weight.move_to(parameter)
+        if weight.plain_device.type != "cpu":
+            set_data(parameter, parameter.detach().to(weight.plain_device).to(weight.plain_dtype))
         return parameter
 
     def _to_show(self, weight: Weight) -> torch.Tensor:

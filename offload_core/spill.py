@@ -13,7 +13,7 @@ from .backends.address_space import ALIGNMENT
 from .file_map import locate
 from .in_place import is_read_in_place
 from .layout import Layout, plain_parts
-from .placeholder import Placeholder
+from .placeholder import Placeholder, is_left_over
 from .registry import AnyModule, require_module
 from .scope import UNWATCHED, Scope
 from .spill_file import write_spill_file
@@ -52,7 +52,8 @@ def _spill_module(module: torch.nn.Module, scope: Scope) -> set[torch.device]:
 
 
 def require_values(name: str, tensor: torch.Tensor) -> None:
-    if any(isinstance(part, Placeholder) for part in plain_parts(tensor)) or is_read_in_place(tensor):
+    is_placeholder = any(isinstance(part, Placeholder) for part in plain_parts(tensor))
+    if (is_placeholder and not is_left_over(tensor)) or is_read_in_place(tensor):
         raise ValueError(f"{name} is offloaded already. Release its handle first.")
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device and has no values. Load the weights first.")

@@ -32,6 +32,7 @@ class Weight:
         self.copy_label, self.compute_label = f"spillway copy {name}", f"spillway compute {name}"
         self.device = device
         self.plain_dtype = stored.dtype  # What the plain module holds it in. A file may have it in another type.
+        self.plain_device = torch.device("cpu")  # Where other code has moved it between runs.
         self.detour: Weight | None = None
         self._detour_is_patched = False
         self._take(stored, Source(name, [stored]), packed=None)

@@ -5,6 +5,7 @@ import comfy.model_management
 import comfy.sd
 import comfy.weight_adapter
 import pytest
+import safetensors.torch
 import torch
 from comfy.cli_args import args
 from comfy.quant_ops import QuantizedTensor
@@ -34,6 +35,7 @@ from core_support import needs_gpu
 from spillway.nodes.host import recipes
 from spillway.nodes.host.fused_lora import dense, fused_sum
 from spillway.nodes.host.low_rank import low_rank_terms
+from spillway.offload_core.layout import raw_bytes
 from testbed import checkpoints
 
 
@@ -75,7 +77,8 @@ def test_orthogonal_adapters_work_on_a_bf16_model_as_when_stock_merges_in_float3
 
 
 @pytest.mark.parametrize("has_worked_before", [False, True])
-def test_out_of_memory_inside_an_adapter_is_retried_and_not_swallowed(models, has_worked_before):
+def test_out_of_memory_inside_an_adapter_is_retried_and_not_swallowed(models, monkeypatch, has_worked_before):
+    monkeypatch.setattr("spillway.nodes.host.lora.fused_sum", lambda *_: None)  # Which calls no adapter.
     ours = with_lora(load_ours(models.flux()), models.lora())
     expected, products = sample(ours), []
     ours.offloaded.handle.free_vram()
@@ -103,12 +106,21 @@ def test_a_host_whose_lora_skips_the_patchs_function_is_not_taken_to_be_out_of_m
 
 
 @pytest.mark.parametrize("stored_as", ["bf16", "int8_tensorwise"])
-def test_a_saved_model_gives_the_image_of_the_patched_one(models, tmp_path, stored_as):
-    ours = at_residency(with_lora(load_ours(models.flux(stored_as)), models.lora()), 0.5)
-    with torch.inference_mode():
-        comfy.sd.save_checkpoint(str(tmp_path / "saved.safetensors"), ours)
-    saved = checkpoints.aligned_copy(tmp_path / "saved.safetensors", tmp_path / "aligned.safetensors")
-    assert torch.equal(sample(load_stock(saved)), sample(ours))
+def test_a_model_is_saved_with_its_lora_as_stock_saves_it(models, tmp_path, stored_as):
+    def saved(model):
+        with torch.inference_mode():
+            comfy.sd.save_checkpoint(str(tmp_path / "saved.safetensors"), model)
+        state = safetensors.torch.load((tmp_path / "saved.safetensors").read_bytes())
+        return {key: raw_bytes(value) for key, value in state.items()}
+
+    stock, ours = (
+        load_stock(models.flux(stored_as)),
+        at_residency(with_lora(load_ours(models.flux(stored_as)), models.lora()), 0.5),
+    )
+    sample(ours, steps=1)
+    key, result = f"model.{LAYER}.weight", saved(ours)
+    assert not torch.equal(saved(stock)[key], result[key])
+    torch.testing.assert_close(result, saved(with_lora(stock, models.lora())), rtol=0, atol=0)
 
 
 def test_a_lora_on_a_layer_that_another_node_replaced(models):

@@ -1,6 +1,7 @@
 """Stock nodes that read or change a whole model: each works, or says what to do."""
 
 import comfy.hooks
+import comfy.memory_management
 import comfy.sd
 import pytest
 import torch
@@ -108,7 +109,9 @@ def test_fault_d1_a_difference_from_an_fp8_file_that_runs_in_bf16_is_stocks(mode
     monkeypatch.setattr(args, "bf16_unet", True)
     ours, stock = as_lora(load_ours, load_ours if subtracted_is_ours else load_stock), as_lora(load_stock, load_stock)
     assert stock[f"{LAYER}.diff"].any()
-    assert [key for key in stock if not torch.equal(ours[key], stock[key])] == []
+    # With dynamic VRAM, stock patches the smallest layers twice here.
+    compared = [key for key in stock if ".norm." not in key or not comfy.memory_management.aimdo_enabled]
+    assert [key for key in compared if not torch.equal(ours[key], stock[key])] == []
 
 
 @pytest.mark.parametrize("adopted", [False, True])

@@ -223,6 +223,7 @@ def test_a_pack_moves_the_module_by_itself(models, stored_as):
     for device in (DEVICE, "cpu"):
         with torch.inference_mode():
             ours.model.to(device)
+        assert ours.model.diffusion_model.img_in.weight.device == torch.device(device)
         assert torch.equal(sample(ours, steps=1), expected)
     assert stored_as != "bf16" or report(ours).private_ram_bytes < report(ours).weight_bytes
 
@@ -239,8 +240,9 @@ def test_a_pack_patches_a_stock_clone_by_hand_while_the_engine_has_the_module(mo
 
     stock = load_stock(models.flux(), disable_dynamic=True)
     expected = by_hand(with_lora(stock, models.lora(seed=1)))
-    run(budget(with_lora(stock, models.lora())))
+    ours = run(budget(with_lora(stock, models.lora())))
     assert torch.equal(by_hand(with_lora(stock, models.lora(seed=1))), expected)
+    assert torch.equal(run(budget(with_lora(stock, models.lora()))), ours)
 
 
 def test_a_text_encoder_is_changed_in_place(models):

@@ -12,7 +12,7 @@ import torch
 from ...offload_core import CheckpointError, offload
 from ...offload_core.forwards import READING_PACKAGES
 from ...offload_core.hosted import Hosted
-from ...offload_core.overrides import NotCopied, PlainState
+from ...offload_core.overrides import NotCopied
 from ...offload_core.sizes import MIB
 from . import flags
 from .int8 import shorten_int8_layers
@@ -24,7 +24,7 @@ from .recipes import RecipeBook
 from .reloading import reloading_if_a_file_changed
 from .settings import Memory, Settings
 from .stock_files import StockFiles
-from .stock_state import Claim, OpSwitches, undo_object_patches, unload_stock
+from .stock_state import Claim, OpSwitches, StateWithoutHandles, undo_object_patches, unload_stock
 
 WORKING_BYTES = 256 * MIB  # What encoding takes of the device.
 
@@ -71,13 +71,13 @@ class OffloadedModel(NotCopied):
         self._patches_id: object = None
         self._model = weakref.ref(model)
         self._object_patches_backup = patcher.object_patches_backup
-        self._switches = OpSwitches(origin.dynamic)
         self._files = StockFiles(origin.name, origin.paths)
         self._claim = Claim(self.give_back)
         if origin.is_adopted:
             unload_stock(patcher, origin)
+        self._switches = OpSwitches(model, origin.dynamic)
         self._overrides = [
-            PlainState(model),
+            StateWithoutHandles(model),
             *shorten_int8_layers(model),
             *origin.override_methods(model, origin.dynamic),
         ]
@@ -86,6 +86,7 @@ class OffloadedModel(NotCopied):
             fill_in_and_cast_buffers(model, casts=origin.dynamic)
             self._start_engine(patcher)
         except BaseException:
+            self._switches.put_back(stock_has_set_them=False)
             self._leave_module(model, for_stock=origin.is_adopted)
             raise
         model.spillway, model.current_weight_patches_uuid = self, self._claim
@@ -107,8 +108,8 @@ class OffloadedModel(NotCopied):
         with _models_lock:
             _models.discard(self)
         del model.spillway
+        self._switches.put_back(stock_has_loaded)
         if not stock_has_loaded:
-            self._switches.put_back()
             model.current_weight_patches_uuid = self._claim.replaced
         self._leave_module(model, for_stock=True)
 

@@ -8,15 +8,24 @@ from typing import Any
 import comfy.utils
 import torch
 
-from ...offload_core.overrides import NotCopied
+from ...offload_core.overrides import NotCopied, PlainState
 from .neighbours import unload_clones
 from .origin import Origin
 
 # What clones of one model share, beside the model.
 SHARED_BY_CLONES = ("backup", "backup_buffers", "object_patches_backup", "pinned", "hook_backup")
 _SWITCHES = ("comfy_cast_weights", "comfy_force_cast_weights", "weight_function", "bias_function")
-# An op's place in dynamic VRAM. With it, the op would fetch its weight by itself.
-_ADDRESS = "_v"
+# Dynamic VRAM's handles of its own memory. With them an op would fetch its weight by itself, and a copy free them.
+_HANDLES_ON_OPS = (
+    "_v",
+    "_v_weight",
+    "_v_bias",
+    "_pins",
+    "_pin_state",
+    "weight_lowvram_function",
+    "bias_lowvram_function",
+)
+_HANDLES_ON_MODEL = ("dynamic_vbars", "dynamic_pins", "dynamic_patchers")
 
 
 def unload_stock(patcher: Any, origin: Origin) -> None:
@@ -36,17 +45,18 @@ def undo_object_patches(model: torch.nn.Module, backup: dict[str, Any]) -> None:
 class OpSwitches:
     """Sets each op's switches as the stock patcher of this ComfyUI would, and later puts back what they were."""
 
-    def __init__(self, dynamic: bool) -> None:
+    def __init__(self, model: torch.nn.Module, dynamic: bool) -> None:
         self._dynamic = dynamic
         self._before: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
+        for op in model.modules():
+            if hasattr(op, "comfy_cast_weights"):
+                self._note(op)
 
     def set_for(self, patcher: Any) -> None:
         for name, op in patcher.model.named_modules():
             if not hasattr(op, "comfy_cast_weights"):
                 continue
-            if op not in self._before:
-                self._before[op] = {key: vars(op)[key] for key in (*_SWITCHES, _ADDRESS) if key in vars(op)}
-                vars(op).pop(_ADDRESS, None)
+            self._note(op)
             casts = self._before[op].get("comfy_cast_weights", getattr(type(op), "comfy_cast_weights", False))
             op.comfy_cast_weights = self._dynamic or patcher.force_cast_weights or casts
             op.comfy_force_cast_weights = patcher.force_cast_weights and not self._dynamic
@@ -56,12 +66,27 @@ class OpSwitches:
                 if hasattr(function, "move_to"):
                     function.move_to(device=patcher.load_device)
 
-    def put_back(self) -> None:
+    def put_back(self, stock_has_set_them: bool) -> None:
         for op, before in self._before.items():
+            if stock_has_set_them:
+                vars(op).update({key: value for key, value in before.items() if key not in vars(op)})
+                continue
             for key in _SWITCHES:
                 vars(op).pop(key, None)
             # Lists of its own: stock extends them, and the class's are every op's.
             vars(op).update({"weight_function": [], "bias_function": []} | before)
+
+    def _note(self, op: torch.nn.Module) -> None:
+        if op not in self._before:
+            switches = {key: vars(op)[key] for key in _SWITCHES if key in vars(op)}
+            self._before[op] = switches | {key: vars(op).pop(key) for key in _HANDLES_ON_OPS if key in vars(op)}
+
+
+class StateWithoutHandles(PlainState):
+    """Stock clones read these from the model at any time, so they stay on it."""
+
+    def __call__(self) -> Any:
+        return {name: value for name, value in super().__call__().items() if name not in _HANDLES_ON_MODEL}
 
 
 class Claim(NotCopied):

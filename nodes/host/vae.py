@@ -21,6 +21,12 @@ def override_vae_methods(model: torch.nn.Module, dynamic: bool) -> list[Override
 
 
 class OffloadedVAE(comfy.sd.VAE):
+    def __getstate__(self) -> dict[str, Any]:
+        """Tiling packs copy a VAE. While the engine has the module, its copy gets nothing of stock's dynamic VRAM."""
+        if isinstance(self.patcher, SpillwayPatcher):
+            self.patcher.offloaded.rest()
+        return vars(self)
+
     def decode(self, samples_in: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         with self._running("decode", samples_in.shape, self._bytes_to_decode(samples_in)):
             return super().decode(samples_in, *args, **kwargs)

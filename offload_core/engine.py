@@ -30,7 +30,7 @@ from .sites import Site, TensorTable
 from .sizes import Size, align_up
 from .states import States
 from .streamer import Streamer, Streamers
-from .subclassing import drop_exposed
+from .subclassing import exposing
 from .trace import StepTrace
 from .tracer import Tracer
 from .weight import Weight
@@ -146,24 +146,28 @@ class Engine:
     def take_up_changes(self, thorough: bool = True) -> None:
         """Take up what other code has done to the module. `thorough` also looks for what nobody has told of."""
         written, root = self.workspace.writes.take_up(thorough), self._root()
-        if self._recipes_for_inputs:
-            recipes, self._recipes_for_inputs = self._recipes_for_inputs, {}
-            self._follow(recipes)
-        rearranged = any(written.values()) or (thorough and self.parameters.sites.have_been_rearranged())
-        if not (written or rearranged) or root is None:
-            return
-        self.changes += 1
-        self._stop_streaming()
-        if rearranged:
-            self._survey(root)
-        self._renew([*written])
-        self.parameters.find_files()
-        self._spill_if_too_large()
+        try:
+            if self._recipes_for_inputs:
+                recipes, self._recipes_for_inputs = self._recipes_for_inputs, {}
+                self._follow(recipes)
+            if root is not None and (
+                any(written.values()) or (thorough and self.parameters.sites.have_been_rearranged())
+            ):
+                self._survey(root)
+        finally:
+            if written:
+                self.changes += 1
+                self._stop_streaming()
+                self._renew([*written])
+                self.parameters.find_files()
+        if written:
+            self._spill_if_too_large()
 
     def rest(self) -> None:
         """Until the next step, the parameters show the plain module's values, on the host."""
-        self.take_up_changes()
-        self.parameters.sites.set_resting(True)
+        if not self.parameters.sites.at_rest:
+            self.take_up_changes()
+            self.parameters.sites.set_resting(True)
 
     def before_copying(self) -> None:
         """A copy's weights are on the device, so its buffers must be."""
@@ -257,9 +261,20 @@ class Engine:
         """One call of the whole model."""
         return self._in_turn(self._whole_step)
 
-    def part_of_step(self) -> contextlib.AbstractContextManager[None]:
-        """A layer called by itself, outside the model's forward. It teaches the planner nothing."""
-        return self._in_turn(self._partial_step)
+    def part_of_step(self, only: TensorTable | None = None) -> contextlib.AbstractContextManager[None]:
+        """A call outside the model's forward, perhaps of `only` one layer. It teaches the planner nothing."""
+        return self._in_turn(functools.partial(self._partial_step, only))
+
+    @contextlib.contextmanager
+    def taking_turn(self) -> Iterator[bool]:
+        """False means that another thread's step may be waiting for this one, which must then run beside it."""
+        with interrupts.held_back():
+            has_turn = self._take_turn()
+            try:
+                yield has_turn
+            finally:
+                if has_turn:
+                    self.turn.release()
 
     @contextlib.contextmanager
     def lending(self, weights: Sequence[Weight], keep_others: bool = False) -> Iterator[list[Lease]]:
@@ -281,18 +296,13 @@ class Engine:
         if self.step_thread == threading.get_ident():
             yield
             return
-        with interrupts.held_back():
-            if not self._take_turn():
-                yield  # Beside that other step, on copies of the weights.
-                return
-            with contextlib.ExitStack() as ending:
-                ending.callback(self.turn.release)
-                if not self.is_released:
-                    ending.enter_context(self.arbiter.lock)
-                    ending.enter_context(steps())
-                    self.arbiter.lock.release()
-                    ending.callback(self.arbiter.lock.acquire)
-                yield
+        with self.taking_turn() as has_turn, contextlib.ExitStack() as ending:
+            if has_turn and not self.is_released:
+                ending.enter_context(self.arbiter.lock)
+                ending.enter_context(steps())
+                self.arbiter.lock.release()
+                ending.callback(self.arbiter.lock.acquire)
+            yield
 
     def _take_turn(self) -> bool:
         seen = None
@@ -320,8 +330,8 @@ class Engine:
         self.placement.notice_refusals()
 
     @contextlib.contextmanager
-    def _partial_step(self) -> Iterator[None]:
-        self.take_up_changes()
+    def _partial_step(self, only: TensorTable | None) -> Iterator[None]:
+        self.take_up_changes(thorough=only is None or self.parameters.sites.has_changed_in(only))
         self._take_up_states()
         if self.parameters.sites.at_rest or not self.placement.is_current:
             self.prepare()
@@ -331,7 +341,6 @@ class Engine:
     @contextlib.contextmanager
     def _serving(self, trace: StepTrace, progress: LoadingProgress | None) -> Iterator[None]:
         vbar, stats, check = self.residents.vbar, self.tracer.stats, self.scope.check
-        drop_exposed(self.backend.device)
         self.server.trace = trace
         self.streamers.scheduled.timed = self.streamers.experts.timed = trace.times_layers
         self.server.on_use = progress or (None if check is None else lambda _: check())
@@ -340,11 +349,12 @@ class Engine:
         caches_casts = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
-            with reading(self.parameters.files), self.host.stepping():
+            with reading(self.parameters.files), self.host.stepping(), exposing(self.backend.device):
                 yield
                 # The device reads a file's pages later than it is told to. A run waits for that only at its end.
                 if not self.runs and self.parameters.files and (trace.streamed_bytes or trace.loaded_bytes):
-                    self.backend.mark().synchronize()
+                    wait = self.backend.copies_so_far() if trace.started is None else self.backend.mark().synchronize
+                    wait()
         finally:
             torch.set_autocast_cache_enabled(caches_casts)
             self.step_thread, vbar.running, self.server.on_use = None, False, None
@@ -373,15 +383,24 @@ class Engine:
             self._renew([*recipes])
 
     def _survey(self, root: torch.nn.Module) -> None:
-        parameters, before = self.parameters, self.parameters.managed
+        """Swapping a module that has no parameters, as many nodes do for each run, leaves the plan as it is."""
+        parameters, managed, before = self.parameters, self.parameters.managed, self.parameters.sites.arrangement()
         parameters.survey(root, self.allowance.budget.ram, self.scope)
         self.states.survey(root)
         for weight in parameters.sites:
             parameters.renew_placeholder(weight)
-        self.tracer.replace(before, parameters.managed)
-        self.residents.set_weights(parameters.managed, parameters.experts)
-        self.host.weights = [*self.residents.by_rank, *parameters.tables]
+        if has_changed := parameters.sites.arrangement() != before or parameters.managed != managed:
+            self.changes += 1
+            self._stop_streaming()
+            self.tracer.replace(managed, parameters.managed)
+            self.residents.set_weights(parameters.managed, parameters.experts)
+            self.host.weights = [*self.residents.by_rank, *parameters.tables]
+            self._count_scratch()
+        self.workspace.survey()
+        self.placement.invalidate()  # So that new buffers go to the device.
         self.after_survey(self, root)
+        if has_changed:
+            self._spill_if_too_large()
 
     def _renew(self, changed: Sequence[Weight]) -> None:
         for weight in changed:

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .engine import Engine
+from .gradients import share_gradient
 from .layout import is_plain
 from .marks import running_modules
 from .overrides import Override, PlainState
@@ -18,8 +19,8 @@ from .tables import TakeRows, gathered, row_taker
 from .watched import Watched
 from .weight import Weight
 
-# The packages whose layers are known only to read their weight. A host adds its own.
-READING_PACKAGES = {"torch"}
+# The Python modules whose layers are known to change neither their weight nor themselves. A host adds its own.
+PURE_LAYERS_FROM = {f"torch.nn.modules.{name}" for name in ("linear", "conv", "sparse")}
 
 
 class _Forward(Override):
@@ -51,9 +52,9 @@ class LayerForward(_Forward):
     def __init__(self, engine: Engine, module: torch.nn.Module) -> None:
         super().__init__(engine, module)
         self._table: dict[str, Any] = module._parameters
-        package = str(getattr(type(module).forward, "__module__", None)).partition(".")[0]
+        homes = {type(module).__module__, getattr(type(module).forward, "__module__", None)}
         renormalizes = getattr(module, "max_norm", None) is not None
-        self._only_reads = self.replaced is None and package in READING_PACKAGES and not renormalizes
+        self._is_pure = self.replaced is None and homes <= PURE_LAYERS_FROM and not renormalizes
         self._in_use = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -70,16 +71,14 @@ class LayerForward(_Forward):
             return self.call_original(args, kwargs)  # It is small, or someone has put in a weight of their own.
         lease = engine.server.acquire(weight)
         engine.backend.push_range(weight.compute_label)
-        plugged = placeholder
         try:
-            if not self._only_reads:
+            if not self._is_pure:
                 return self._call_watching(engine, weight, lease, args, kwargs)
             kept = torch.is_grad_enabled() and _autograd_keeps(lease.tensor, args, kwargs)
-            self._table["weight"] = plugged = lease.tensor.clone() if kept else lease.tensor
-            return lease.outlast(self.call_original(args, kwargs))
+            return lease.outlast(
+                self._call_twin(_for_autograd(lease.tensor, weight) if kept else lease.tensor, args, kwargs)
+            )
         finally:
-            if self._table.get("weight") is plugged:
-                self._table["weight"] = placeholder
             engine.backend.pop_range()
             engine.server.release(lease)
 
@@ -91,7 +90,7 @@ class LayerForward(_Forward):
         kept = torch.is_grad_enabled() and (is_watched or _autograd_keeps(lease.tensor, args, kwargs))
         plugged = lease.tensor.clone() if kept else lease.tensor
         if is_watched:
-            plugged = Watched.on(plugged)
+            plugged = share_gradient(Watched.on(plugged), weight)
         with self._in_use:
             placeholder, self._table["weight"] = self._table["weight"], plugged
             try:
@@ -106,16 +105,21 @@ class LayerForward(_Forward):
         if (engine := self._woken()) is None:
             return self.call_original(args, kwargs)
         if engine.step_thread is None:
-            with engine.part_of_step():
+            with engine.part_of_step(self._table):
                 return self(*args, **kwargs)
         # Another thread is in a step and may be waiting for this call, so share nothing with it.
         weight = engine.parameters.sites.weight_at.get((id(self._table), "weight"))
-        if not self._only_reads or weight is None:
+        if not self._is_pure or weight is None:
             with self._in_use:
                 return self.call_original(args, kwargs)
-        twin: Any = copy.copy(self.module)
-        twin._parameters = {**self._table, "weight": weight.read()}
-        return type(twin).forward(twin, *args, **kwargs)
+        return self._call_twin(share_gradient(weight.read(), weight), args, kwargs)
+
+    def _call_twin(self, weight: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The layer itself keeps its placeholder, so no other thread can get hold of memory that is only lent."""
+        module = self.module
+        twin = object.__new__(type(module))
+        twin.__dict__.update(module.__dict__, weight=weight)
+        return type(module).forward(twin, *args, **kwargs)
 
 
 class TableForward(_Forward):
@@ -151,6 +155,10 @@ class RefusedForward(_Forward):
         if self._engine is None:
             return self.call_original(args, kwargs)
         raise RuntimeError(f"{self._label} was called, but it or a module around it is marked with never_runs().")
+
+
+def _for_autograd(lent: torch.Tensor, weight: Weight) -> torch.Tensor:
+    return share_gradient(lent.detach().clone().requires_grad_(lent.requires_grad), weight)
 
 
 def _autograd_keeps(weight: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

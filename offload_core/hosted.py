@@ -87,8 +87,8 @@ class Hosted:
         The tables stay until the next `load`.
         """
         engine = self._engine
-        with engine.turn:
-            if engine.step_thread is not None:
+        with engine.taking_turn() as has_turn:
+            if not has_turn or engine.step_thread is not None:
                 return call()
             if not engine.parameters.holds_tables:
                 engine.before_reading_table = _start_again

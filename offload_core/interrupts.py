@@ -3,6 +3,7 @@
 Python raises it between any two instructions, where it would leave a lock held or a slot of the ring half taken.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which cost ten times as much a step.
 import contextlib
 import signal
 import threading
@@ -39,18 +40,18 @@ def held_back() -> Iterator[None]:
     if _is_holding or threading.current_thread() is not threading.main_thread():
         yield
         return
-    handlers = {number: _Handler(own) for number in _SIGNALS if callable(own := signal.getsignal(number))}
+    handlers = {number: _Handler(own) for number in _SIGNALS if callable(own := _signal.getsignal(number))}
     try:
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            _signal.signal(number, handler)
         _is_holding = True
         yield
     finally:
         try:
             for number, handler in handlers.items():
                 own = handler.own
-                if signal.getsignal(number) is handler:
-                    signal.signal(number, own)
+                if _signal.getsignal(number) is handler:
+                    _signal.signal(number, own)
         finally:
             _is_holding = False
             deliver()

@@ -10,9 +10,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import interrupts
+from .gradients import share_gradient, shared_grad
 from .layout import Part, plain_parts, raw_bytes, with_parts
 from .serving import Lease
-from .subclassing import ALIASING_OPS, ServesCopies, keep_exposed, mark_as_parameter, written_tensors
+from .subclassing import ALIASING_OPS, ServesCopies, keep_exposed, mark_as_parameter, same_role, written_tensors
 from .watched import Forwarding, set_data
 from .weight import Weight
 
@@ -54,6 +55,7 @@ class Placeholder(ServesCopies):
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    grad = shared_grad
     _link: _Link
     _index: int
     _lender: "weakref.ref[Lender]"
@@ -209,7 +211,7 @@ def placeholder_for(
         (tensor,) = layout.assemble(parts)
         tensor.requires_grad_(weight.stored.requires_grad)
     mark_as_parameter(tensor)
-    return tensor
+    return share_gradient(tensor, weight) if isinstance(tensor, Placeholder) else tensor
 
 
 def whole_weight_of(tensor: torch.Tensor, lender: "weakref.ref[Lender]") -> Weight | None:
@@ -223,6 +225,11 @@ def is_left_over(tensor: torch.Tensor) -> bool:
     """Whether it is a placeholder that other code has kept beyond its engine."""
     first, *_ = plain_parts(tensor)
     return isinstance(first, Placeholder) and ((lender := first._lender()) is None or lender.is_released)
+
+
+def own_copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A quantized weight stays quantized."""
+    return same_role(with_parts(tensor, lambda part: part.detach().clone()), tensor)
 
 
 def call_on_values(func: Any, args: Any, kwargs: Any) -> Any:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from .gradients import share_gradient
 from .layout import Layout, plain_parts, with_parts
-from .placeholder import Lender, Placeholder, is_left_over, placeholder_for, whole_weight_of
+from .placeholder import Lender, Placeholder, is_left_over, own_copy_of, placeholder_for, whole_weight_of
 from .ram.share import fits_in_ram
 from .scope import Scope
 from .sizes import Size
 from .spill import spilled
-from .subclassing import same_role
 from .watched import Forwarding, forward_to, set_data, stop_forwarding
 from .weight import Weight
 
@@ -72,6 +72,21 @@ class Sites:
         contents = [*map(id, itertools.chain.from_iterable(map(dict.values, self._tables)))]
         return contents != self._contents or self._ids_of_children() != self._children
 
+    def has_changed_in(self, table: TensorTable) -> bool:
+        """The same question and the next, for one layer."""
+        for name, tensor in table.items():
+            weight = self.weight_at.get((id(table), name))
+            if tensor is not (None if weight is None else self._shown[weight]):
+                return True
+            if weight is not None and tensor.requires_grad != weight.stored.requires_grad:
+                return True
+            if weight in self._versions and weight.stored._version != self._versions[weight]:
+                return True
+        return False
+
+    def arrangement(self) -> object:
+        return {site: (weight, weight.name) for site, weight in self.weight_at.items()}
+
     def changed_behind_our_back(self) -> list[Weight]:
         """Through a tensor that shares the host's memory, or by `requires_grad_`. Every step asks."""
         changed = [weight for weight, version in self._versions.items() if weight.stored._version != version]
@@ -86,7 +101,7 @@ class Sites:
         known = {id(shown): weight for weight, shown in self._shown.items()}
         for _, (table, name) in _walk(root):
             if is_left_over(left := table[name]):
-                table[name] = same_role(with_parts(left, lambda part: part.detach().clone()), left)
+                table[name] = own_copy_of(left)
         found = [(name, site, site.table[site.name]) for name, site in _walk(root)]
         for _, _, tensor in found:
             if id(tensor) not in known and (weight := whole_weight_of(tensor, self._lender)):
@@ -98,6 +113,7 @@ class Sites:
                 known[id(tensor)] = self._new_weight(name, tensor, on_host[id(tensor)])
             if weight := known.get(id(tensor)):
                 weight_at[id(site.table), site.name] = weight
+                weight.name = weight.name if weight in sites else name  # Patches go by where it is now.
                 sites.setdefault(weight, []).append(site)
                 earlier = self.weight_at.get((id(site.table), site.name), weight)
                 if earlier is not weight and earlier.recipe.patch is not None and not self.at_rest:
@@ -116,7 +132,7 @@ class Sites:
         for placeholders in (self.placeholders, self._resting):
             if isinstance(kept := placeholders.get(weight), Placeholder) and len(weight.served.parts) == 1:
                 kept.follow_layout()
-                kept.requires_grad_(weight.stored.requires_grad)
+                share_gradient(kept.requires_grad_(weight.stored.requires_grad), weight)
             elif kept is not None:
                 self.by_placeholder.pop(id(placeholders.pop(weight)), None)
         if weight not in self.placeholders:
@@ -186,8 +202,8 @@ class Sites:
         with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(on_host.is_inference()):
             stored = torch.Tensor._make_subclass(torch.nn.Parameter, on_host.detach(), parameter.requires_grad)
             stored.__dict__.update({key: value for key, value in vars(parameter).items() if key != "target"})
-            stored.grad = parameter.grad if on_host is parameter else None
-        weight = Weight(name, stored, self._device)
+            weight = Weight(name, stored, self._device)
+            weight.grad = None if parameter.grad is None else parameter.grad.cpu()
         weight.plain_dtype = stored.__dict__.get(PLAIN_DTYPE_ATTRIBUTE, stored.dtype)
         self._originals[weight] = weakref.ref(self._kept.setdefault(weight, parameter))
         return weight
@@ -212,6 +228,8 @@ class Sites:
         parameter.__dict__.pop(PLAIN_DTYPE_ATTRIBUTE, None)
         if weight.plain_dtype != parameter.dtype:
             parameter.__dict__[PLAIN_DTYPE_ATTRIBUTE] = weight.plain_dtype
+        if parameter.requires_grad or weight.grad is None:
+            parameter.grad = None if weight.grad is None else weight.grad.to("cpu", parameter.dtype)
         weight.move_to(parameter)
         if weight.plain_device.type != "cpu":
             set_data(parameter, parameter.detach().to(weight.plain_device).to(weight.plain_dtype))

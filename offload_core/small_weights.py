@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from .gradients import share_gradient
 from .layout import Layout, plain_parts, with_parts
 from .sites import Sites
 from .subclassing import mark_as_parameter
@@ -45,7 +46,7 @@ class SmallWeights:
         with torch.no_grad():
             for part, new in zip(plain_parts(tensor), plain_parts(values), strict=True):
                 part.copy_(new)
-        self._versions[weight] = _version_of(tensor)
+        self._keep(weight, tensor)
 
     def forget(self, weight: Weight) -> None:
         if self._sites.loaded.pop(weight, None) is not None:
@@ -64,6 +65,8 @@ class SmallWeights:
 
     def _keep(self, weight: Weight, tensor: torch.Tensor) -> None:
         mark_as_parameter(tensor)
+        if isinstance(tensor, Watched):
+            share_gradient(tensor, weight)
         self._sites.loaded[weight], self._versions[weight] = tensor, _version_of(tensor)
         self._sites.show(weight)
 

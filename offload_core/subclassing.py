@@ -1,5 +1,7 @@
 """What tensors with no memory of their own have in common."""
 
+import contextlib
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +12,9 @@ from torch.utils._pytree import tree_leaves
 ALIASING_OPS = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
 _MOST_EXPOSED = 8
-# Each with its owner, the oldest first.
-_exposed: dict[int, tuple["weakref.ref[Any]", torch.Tensor]] = {}
+# Each with its owner and the thread that asked, the oldest first.
+_exposed: dict[int, tuple["weakref.ref[Any]", int, torch.Tensor]] = {}
+_threads_in_steps: list[int] = []
 
 
 class ServesCopies(torch.Tensor):
@@ -81,15 +84,27 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
 def keep_exposed(owner: object, values: torch.Tensor) -> None:
     """Keep a copy whose address has been handed out, until its owner goes or several others have been."""
     key = id(values)
-    _exposed[key] = weakref.ref(owner, lambda _: _exposed.pop(key, None)), values
+    _exposed[key] = weakref.ref(owner, lambda _: _exposed.pop(key, None)), threading.get_ident(), values
     for oldest in list(_exposed)[:-_MOST_EXPOSED]:
         _exposed.pop(oldest, None)
 
 
 def drop_exposed(device: torch.device) -> None:
-    for key, (_, values) in list(_exposed.items()):
-        if values.device == device:
+    """But for those of another thread's step, which may be about to launch its kernel."""
+    for key, (_, thread, values) in list(_exposed.items()):
+        if values.device == device and (thread == threading.get_ident() or thread not in _threads_in_steps):
             _exposed.pop(key, None)
+
+
+@contextlib.contextmanager
+def exposing(device: torch.device) -> Iterator[None]:
+    """Around a step."""
+    drop_exposed(device)
+    _threads_in_steps.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        _threads_in_steps.remove(threading.get_ident())
 
 
 def written_tensors(func: Any, args: Any, kwargs: Any) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from .gradients import shared_grad
 from .subclassing import same_role
 
 
@@ -21,6 +22,7 @@ class Watched(torch.Tensor):
     """A weight's copy on the device. Its `_version` counts writes through `.data` too, which torch's does not."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    grad = shared_grad
 
     @classmethod
     def on(cls, values: torch.Tensor) -> "Watched":

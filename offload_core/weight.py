@@ -33,6 +33,7 @@ class Weight:
         self.device = device
         self.plain_dtype = stored.dtype  # What the plain module holds it in. A file may have it in another type.
         self.plain_device = torch.device("cpu")  # Where other code has moved it between runs.
+        self.grad: torch.Tensor | None = None
         self.detour: Weight | None = None
         self._detour_is_patched = False
         self._take(stored, Source(name, [stored]), packed=None)

@@ -10,6 +10,7 @@ import folder_paths
 import nodes
 import pytest
 import torch
+from comfy.cli_args import args
 from comfy.quant_ops import QUANT_ALGOS
 
 from spillway.nodes.host.loading import load_clip_with_offload, load_with_offload
@@ -176,6 +177,18 @@ def sample(model, steps=STEPS, side=8, cfg=1.0, condition=lambda conditioning: c
         ]
     assert result.isfinite().all()
     return result
+
+
+def stock_has_one_arithmetic():
+    """With dynamic VRAM off, stock on a GPU merges resident float weights in another precision than streamed ones."""
+    return DEVICE.type == "cpu" or not args.disable_dynamic_vram
+
+
+def assert_matches_stock(result, expected):
+    if stock_has_one_arithmetic():
+        assert torch.equal(result, expected)
+    else:
+        assert (result - expected).norm() < 0.02 * expected.norm()
 
 
 def one_result(model):

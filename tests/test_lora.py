@@ -17,6 +17,7 @@ from comfy_support import (
     LAYER,
     UP,
     WIDTH,
+    assert_matches_stock,
     at_residency,
     load_ours,
     load_stock,
@@ -37,18 +38,6 @@ from spillway.nodes.host.fused_lora import dense, fused_sum
 from spillway.nodes.host.low_rank import low_rank_terms
 from spillway.offload_core.layout import raw_bytes
 from testbed import checkpoints
-
-
-def stock_has_one_arithmetic():
-    """With dynamic VRAM off, stock on a GPU merges resident float weights in another precision than streamed ones."""
-    return DEVICE.type == "cpu" or not args.disable_dynamic_vram
-
-
-def assert_matches_stock(result, expected):
-    if stock_has_one_arithmetic():
-        assert torch.equal(result, expected)
-    else:
-        assert (result - expected).norm() < 0.02 * expected.norm()
 
 
 def test_the_adapters_here_are_all_that_comfyui_has():

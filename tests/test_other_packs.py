@@ -4,7 +4,9 @@ Each change here restates what a real pack does.
 """
 
 import copy
+import gc
 import types
+import weakref
 
 import comfy.model_management
 import comfy.model_patcher
@@ -13,9 +15,11 @@ import comfy.sd
 import comfy.utils
 import pytest
 import torch
+from comfy_extras.nodes_model_advanced import ModelSamplingFlux
 from comfy_support import (
     DEVICE,
     LAYER,
+    assert_matches_stock,
     at_residency,
     encode,
     load_our_clip,
@@ -255,3 +259,41 @@ def test_a_text_encoder_is_changed_in_place(models):
     expected, ours = encode(changed_clip(load_stock_clip(models.clip()))), load_our_clip(models.clip())
     assert not torch.equal(encode(ours), expected)
     assert torch.equal(encode(changed_clip(ours)), expected)
+
+
+def test_an_object_patch_of_the_sampling_reloads_no_lora(models):
+    ours = ModelSamplingFlux().patch(with_lora(load_ours(models.flux()), models.lora()), 2.0, 0.5, 64, 64)[0]
+    first = run(ours)
+    assert (torch.equal(run(ours), first), report(ours).loaded_bytes) == (True, 0)
+
+
+def test_a_lora_goes_by_where_an_object_patch_has_put_a_block(models, budget):
+    def reordered(model):
+        model = with_lora(model, models.lora())
+        blocks = model.get_model_object("diffusion_model.single_blocks")
+        model.add_object_patch("diffusion_model.single_blocks", torch.nn.ModuleList([*blocks][:0:-1]))
+        return model
+
+    ours = load_ours(models.flux())
+    plain = run(ours)
+    assert_matches_stock(run(budget(reordered(ours))), run(reordered(load_stock(models.flux()))))
+    assert torch.equal(run(ours), plain)
+
+
+def test_a_stock_clone_that_a_pack_has_left_patched_does_not_reach_ours(models, budget, plain):
+    stock = load_stock(models.flux(), disable_dynamic=True)
+    run(ours := budget(stock))
+    with torch.inference_mode():
+        with_lora(stock, models.lora()).patch_model(DEVICE)
+    assert torch.equal(run(ours), plain)
+
+
+def test_a_model_that_a_pack_has_tied_to_its_patcher_is_collected(models, budget):
+    stock = load_stock(models.flux())
+    stock.model.diffusion_model.its_patcher = lambda stock=stock: stock
+    run(budget(stock))
+    model = weakref.ref(stock.model)
+    comfy.model_management.unload_all_models()
+    del stock
+    gc.collect()
+    assert model() is None

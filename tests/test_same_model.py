@@ -202,6 +202,28 @@ def test_a_new_type_and_requires_grad_last(pair):
     assert {(each.dtype, each.requires_grad) for each in model.parameters()} == {(torch.float64, True)}
 
 
+@pytest.mark.parametrize("made", ["before offloading", "unloaded", "loaded"])
+def test_an_optimizer_trains_the_weights(made):
+    device = torch.device("cpu")
+    model, twin, x = (each.requires_grad_() for each in make_stack(device, depth=3))
+    for each in (model, twin):
+        each.blocks[0].up.forward = functools.partial(torch.nn.Linear.forward, each.blocks[0].up)
+    parameters = list(model.parameters())
+    handle = offload(model, device, vram=size_of(model) // 2)
+    if made == "loaded":
+        model(x)
+    parameters = parameters if made == "before offloading" else list(model.parameters())
+    for each, own in ((model, parameters), (twin, twin.parameters())):
+        optimizer = torch.optim.SGD(own, lr=1e-3)
+        for _ in range(2):
+            optimizer.zero_grad()
+            each(x).sum().backward()
+            optimizer.step()
+    assert_same(model, twin, x)
+    handle.release()
+    assert torch.equal(model.blocks[1].up.weight.grad, twin.blocks[1].up.weight.grad)
+
+
 def test_what_cannot_be_done_raises(pair):
     weight = pair[0].blocks[0].up.weight
     with pytest.raises(RuntimeError, match=r"blocks\.0\.up\.weight is offloaded"):
@@ -306,3 +328,19 @@ def test_fault_b11_an_unloaded_model_holds_no_decoded_weight(device, weights):
     assert exposed() is not None
     handle.free_vram()
     assert exposed() is None
+
+
+def test_another_thread_never_gets_hold_of_lent_memory(pair):
+    (model, _, twin, x), seen = pair, []
+    layers = [layer for block in model.blocks for layer in (block.up, block.down)]
+
+    class Looking(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.nn.functional.linear:
+                seen.append(helper.submit(lambda: [layer.weight for layer in layers]).result(timeout=60))
+            return func(*args, **(kwargs or {}))
+
+    with ThreadPoolExecutor(1) as helper, Looking():
+        model(x)
+    expected = [layer.weight for block in twin.blocks for layer in (block.up, block.down)]
+    assert [all(map(torch.equal, weights, expected)) for weights in seen] == [True] * 24

@@ -1,6 +1,5 @@
 """Turns a clone of any loader's patcher into one of ours. It keeps its module, its patches and its identity."""
 
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,7 @@ from .stock_state import SHARED_BY_CLONES
 from .text_encoder import override_encoder_methods
 from .vae import override_vae_methods
 
-# When a loaded clone is dropped, ComfyUI lists its parent in its place. Were that a stock one, nobody could ask for our
-# memory. So ours descend from a patcher of our own, which lives as long as the loader's.
-_roots: weakref.WeakKeyDictionary[Any, SpillwayPatcher] = weakref.WeakKeyDictionary()
+_ROOT = "_spillway_root"
 
 
 def origin_of(owner: Any, kind: Kind, name: str) -> Origin:
@@ -58,14 +55,18 @@ def make_ours(patcher: Any, origin: Origin) -> SpillwayPatcher:
 
 
 def _root_for(stock: Any, origin: Origin) -> SpillwayPatcher:
+    """When a loaded clone is dropped, ComfyUI lists its parent in its place.
+
+    Were that a stock one, nobody could ask for our memory. So ours descend from one that lives as long as the loader's.
+    """
     first = stock
     while first.parent is not None and first.parent.model is stock.model:
         first = first.parent
-    if first not in _roots:
-        root = _roots[first] = SpillwayPatcher(stock.model, stock.load_device, stock.offload_device, stock.size)
+    if _ROOT not in vars(first):
+        root = vars(first)[_ROOT] = SpillwayPatcher(stock.model, stock.load_device, stock.offload_device, stock.size)
         root.__dict__.update({name: vars(stock)[name] for name in SHARED_BY_CLONES if name in vars(stock)})
         root.set_attachments(ORIGIN_KEY, origin)
-    return _roots[first]
+    return vars(first)[_ROOT]  # type: ignore[no-any-return]
 
 
 def _no_methods(model: torch.nn.Module, dynamic: bool) -> list[Any]:

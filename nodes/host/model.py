@@ -10,7 +10,7 @@ import comfy.model_management
 import torch
 
 from ...offload_core import CheckpointError, offload
-from ...offload_core.forwards import READING_PACKAGES
+from ...offload_core.forwards import PURE_LAYERS_FROM
 from ...offload_core.hosted import Hosted
 from ...offload_core.overrides import NotCopied
 from ...offload_core.sizes import MIB
@@ -24,11 +24,11 @@ from .recipes import RecipeBook
 from .reloading import reloading_if_a_file_changed
 from .settings import Memory, Settings
 from .stock_files import StockFiles
-from .stock_state import Claim, OpSwitches, StateWithoutHandles, undo_object_patches, unload_stock
+from .stock_state import Claim, OpSwitches, StateWithoutHandles, keep_values_in, undo_object_patches, unload_stock
 
 WORKING_BYTES = 256 * MIB  # What encoding takes of the device.
 
-READING_PACKAGES.add("comfy")
+PURE_LAYERS_FROM.add("comfy.ops")
 
 watchers: set[str] = set()  # The clients that have the panel open.
 
@@ -70,7 +70,7 @@ class OffloadedModel(NotCopied):
         self._recipes_are_for: object = None
         self._patches_id: object = None
         self._model = weakref.ref(model)
-        self._object_patches_backup = patcher.object_patches_backup
+        self._backup, self._object_patches_backup = patcher.backup, patcher.object_patches_backup
         self._files = StockFiles(origin.name, origin.paths)
         self._claim = Claim(self.give_back)
         if origin.is_adopted:
@@ -104,7 +104,12 @@ class OffloadedModel(NotCopied):
             return
         if not stock_has_loaded:
             undo_object_patches(model, self._object_patches_backup)
+        # Stock has then moved the buffers to where it wants them.
+        buffers = [(each._buffers, dict(each._buffers)) for each in model.modules() if stock_has_loaded]
         self.handle.release()
+        for table, as_loaded in buffers:
+            table.update(as_loaded)
+        keep_values_in(self._backup)
         with _models_lock:
             _models.discard(self)
         del model.spillway

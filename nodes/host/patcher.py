@@ -36,6 +36,8 @@ class SpillwayPatcher(HasSettings, ModelPatcher):
     def offloaded(self) -> OffloadedModel:
         """Takes the module, unless the engine has it."""
         with reloading_if_a_file_changed(self.origin.is_adopted):
+            if held := held_model(self.model):
+                held.give_back_if_stock_has_loaded()
             return held_model(self.model) or OffloadedModel(self, self.origin)
 
     def clone(self, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ RAM, where any node may have changed them. Such a weight goes to a file only if 
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ class StockFiles:
         self._name = name
         self._paths = paths
         self._maps: dict[int, FileMap] = {}  # By stock's handle of the file.
-        self._stocks_own: dict[tuple[int, int], torch.Tensor] = {}  # By the id of our map, and the offset.
+        self._stocks_own: dict[Hashable, torch.Tensor] = {}  # By our view of the same bytes.
 
     def move_onto_files(self, model: torch.nn.Module, may_map: bool, scope: Scope) -> None:
         _change_parameters(model, self._on_our_map)
@@ -67,7 +67,7 @@ class StockFiles:
                 raise CheckpointError(f"{self._name} has been cut short since it was loaded. Queue the job again.")
             flat = file_map.tensor(place.offset, part.dtype, (place.size // part.itemsize,))
             ours = flat.as_strided(part.shape, part.stride(), part.storage_offset()).detach()
-            self._stocks_own[id(file_map), ours.data_ptr() - file_map.address] = part.detach()
+            self._stocks_own[_view_key(ours)] = part.detach()
             return ours
 
         return _with_changed_parts(parameter, mapped)
@@ -79,7 +79,7 @@ class StockFiles:
             span = _place_in_model_file(part)
             if span is None:
                 return part if dtype is None else part.detach().to(dtype)
-            values = self._stocks_own.get((id(span.file_map), span.offset))
+            values = self._stocks_own.get(_view_key(part))
             values = part.detach().to(dtype or part.dtype, copy=True) if values is None else values
             span.file_map.require_unchanged()
             return values
@@ -153,6 +153,10 @@ def _sample(tensor: torch.Tensor, dtype: torch.dtype) -> bytes:
 
 def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     yield from tensor.detach().view(-1).split(_VALUES_COMPARED_AT_ONCE)
+
+
+def _view_key(part: torch.Tensor) -> Hashable:
+    return part.data_ptr(), part.dtype, part.shape, part.stride()
 
 
 def _place_in_model_file(part: torch.Tensor) -> FileSpan | None:

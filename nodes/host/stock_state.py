@@ -9,6 +9,7 @@ import comfy.utils
 import torch
 
 from ...offload_core.overrides import NotCopied, PlainState
+from ...offload_core.placeholder import is_left_over, own_copy_of
 from .neighbours import unload_clones
 from .origin import Origin
 
@@ -40,6 +41,13 @@ def undo_object_patches(model: torch.nn.Module, backup: dict[str, Any]) -> None:
     for key, value in backup.items():
         comfy.utils.set_attr(model, key, value)
     backup.clear()
+
+
+def keep_values_in(backup: dict[str, Any]) -> None:
+    """A stock clone that has patched the module while the engine had it has put placeholders aside."""
+    for key, kept in backup.items():
+        if is_left_over(kept.weight):
+            backup[key] = kept._replace(weight=own_copy_of(kept.weight))
 
 
 class OpSwitches:

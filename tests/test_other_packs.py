@@ -7,6 +7,7 @@ import copy
 import gc
 import types
 import weakref
+from unittest import mock
 
 import comfy.model_management
 import comfy.model_patcher
@@ -85,6 +86,17 @@ def weight_swapped_for_each_call(model):
     model.set_model_unet_function_wrapper(wrapper)
 
 
+def blocks_swapped_for_each_call(model):
+    network = model.get_model_object("diffusion_model")
+    fewer = torch.nn.ModuleList(network.single_blocks[::-2])
+
+    def wrapper(apply_model, call):
+        with mock.patch.object(network, "single_blocks", fewer):  # It deletes the child, and then registers it anew.
+            return apply_model(call["input"], call["timestep"], **call["c"])
+
+    model.set_model_unet_function_wrapper(wrapper)
+
+
 def weights_in_place(model):
     for path in (f"{LAYER}.weight", LAST_BIAS):
         parameter = model.get_model_object(path)
@@ -114,6 +126,7 @@ ON_A_CLONE = {
     "a1_step_cache": step_cache,
     "a1_hook_in_a_wrapper": hook_in_a_wrapper,
     "a1_weight_swapped_for_each_call": weight_swapped_for_each_call,
+    "a1_blocks_swapped_for_each_call": blocks_swapped_for_each_call,
     "a2_bias": parameter_as_object_patch,
     "a2_weight": weight_as_object_patch,
     "a4_block": bound_forward_of_a_block,
@@ -172,6 +185,20 @@ def test_fault_a_change_in_place_acts_on_every_branch(models, budget, plain, nam
         assert torch.equal(run(model), expected)
 
 
+def test_a_node_moves_one_layer_to_the_device_and_calls_it_between_runs(models, budget, plain):
+    def embedded(model):
+        layer = model.clone().get_model_object("diffusion_model.txt_in")
+        with torch.inference_mode():
+            return layer.to(DEVICE)(checkpoints.random_tensor("text", (1, 8, 256)).to(model.model.get_dtype()))
+
+    expected = embedded(load_stock(models.flux()))
+    for ours in (budget(load_stock(models.flux())), budget(load_ours(models.flux()))):
+        for _ in ("before its first run", "after it"):
+            assert torch.equal(embedded(ours), expected)
+            assert torch.equal(run(ours), plain)
+        assert report(ours).streamed_bytes_per_step > 0
+
+
 @pytest.mark.parametrize("operations", [None, comfy.ops.manual_cast])
 def test_fault_a5_a_pack_loads_the_model_itself(models, budget, plain, operations):
     class Patcher(comfy.model_patcher.ModelPatcher):
@@ -209,6 +236,24 @@ def test_fault_a6_a_vae_is_copied_to_give_it_circular_padding(models):
         assert torch.equal((copied := tiling(ours)).decode(latent), expected)
         assert report(copied).streamed_bytes_per_step > 0
         assert torch.equal(ours.decode(latent), untiled)
+
+
+def test_a_pack_replaces_a_method_that_a_convolution_hands_its_weight_to(models):
+    def wrapping_round(self, x, weight, bias):
+        x = torch.nn.functional.pad(x, self._reversed_padding_repeated_twice, mode="circular")
+        return torch.nn.functional.conv2d(x, weight, bias, self.stride)
+
+    latent = checkpoints.random_tensor("latent", (1, 16, 1, 1)).cpu()
+    with torch.inference_mode():
+        stock = load_stock_vae(models.vae)
+        ours = at_residency(with_budget(stock), 0.3)
+        untiled = ours.decode(latent)
+        for layer in ours.first_stage_model.modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                layer._conv_forward = types.MethodType(wrapping_round, layer)
+        assert not torch.equal(tiled := ours.decode(latent), untiled)
+        assert report(ours).streamed_bytes_per_step > 0
+        assert torch.equal(stock.decode(latent), tiled)
 
 
 def test_a_copy_of_the_network_has_no_lora_and_nothing_of_ours(models):

@@ -61,7 +61,8 @@ def running_modules(root: torch.nn.Module) -> list[torch.nn.Module]:
         module = waiting.pop()
         if module not in found and module.__dict__.get(_ATTRIBUTE) is not Mark.NEVER_RUNS:
             found[module] = None
-            waiting.extend(reversed([*module.children()]))
+            # Not `children`, which a wrapper may answer for the module that it passes itself off as.
+            waiting.extend(child for child in reversed(module._modules.values()) if child is not None)
     return list(found)
 
 

@@ -208,3 +208,18 @@ def test_a_mark_is_saved_with_a_plain_module_comes_too_late_after_offloading_and
 def test_the_wrong_thing_is_refused(mark, value, message):
     with pytest.raises(TypeError, match=message):
         mark(value)
+
+
+def test_a_wrapper_that_passes_itself_off_as_what_it_wraps_runs():
+    class Seamless(torch.nn.Sequential):
+        def named_modules(self, *args, **kwargs):
+            return self[0].named_modules(*args, **kwargs)
+
+        def children(self):
+            return self[0].children()
+
+    net = torch.nn.Sequential(Seamless(torch.nn.Sequential(torch.nn.Linear(768, 768))), torch.nn.Linear(768, 768))
+    with torch.inference_mode():
+        expected = net(x := torch.randn(2, 768))
+        offload(net, "cpu")
+        assert torch.equal(net(x), expected)

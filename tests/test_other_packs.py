@@ -325,6 +325,16 @@ def test_a_lora_goes_by_where_an_object_patch_has_put_a_block(models, budget):
     assert torch.equal(run(ours), plain)
 
 
+def test_a_block_is_wrapped_in_another_module_after_a_run(models, budget):
+    def wrapped(model):
+        path = "diffusion_model.double_blocks.1.img_mlp"
+        model.add_object_patch(path, torch.nn.Sequential(model.get_model_object(path), torch.nn.Tanh()))
+
+    ours = budget(load_stock(models.flux()))
+    assert not torch.equal(run(ours), result := run(changed(ours, wrapped)))
+    assert torch.equal(result, run(changed(load_stock(models.flux()), wrapped)))
+
+
 def test_a_stock_clone_that_a_pack_has_left_patched_does_not_reach_ours(models, budget, plain):
     stock = load_stock(models.flux(), disable_dynamic=True)
     run(ours := budget(stock))

@@ -24,6 +24,7 @@ from comfy_support import (
     with_lora,
     with_priority,
 )
+from core_support import needs_gpu
 
 from spillway.nodes.host.model import offloaded_models
 from spillway.offload_core.file_map import locate
@@ -149,6 +150,18 @@ def test_a_model_whose_pack_moves_its_weights_keeps_that_code_under_a_cap(models
     assert capped.loaded_size() == 0
     with pytest.raises(ValueError, match=r"own pack \(OwnPatcher\) moves its weights"):
         with_priority(capped, priority="high")
+
+
+@needs_gpu
+def test_a_pack_that_ignores_the_cap_is_named(models):
+    class LoadsAll(comfy.model_patcher.ModelPatcher):
+        def partially_load(self, device_to, extra_memory=0, *args, **kwargs):
+            return super().partially_load(device_to, 1e32, *args, **kwargs)
+
+    stock = load_stock(models.flux(), disable_dynamic=True)
+    own = LoadsAll(stock.model, stock.load_device, stock.offload_device)
+    with pytest.raises(ValueError, match=r"own pack put .* on the card, over its vram budget"):
+        sample(with_budget(own, vram=own.model_size() // 2))
 
 
 def test_a_vae_with_no_file_keeps_its_type_and_settings():

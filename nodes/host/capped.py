@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ...offload_core.arbiter import Priority, arbiter_for
 from ...offload_core.backends import resolve_device
-from ...offload_core.sizes import AUTO
+from ...offload_core.layout import plain_parts
+from ...offload_core.sizes import AUTO, format_size
 from .settings import HasSettings, Settings
 
 _STOCK_PATCHERS = (comfy.model_patcher.ModelPatcher, comfy.model_patcher.CoreModelPatcher)
@@ -69,4 +70,15 @@ class Capped(HasSettings):
         loaded = super().partially_load(device_to, extra, *args, **kwargs)  # type: ignore[misc]
         if self.is_dynamic():  # It loads as it runs, up to this address.
             self._vbar_get().set_watermark(max(0, allowed - self.model.model_loaded_weight_memory))
+        elif device_to != self.offload_device and budget.vram != AUTO:
+            self._require_kept(budget.cap(arbiter), device_to)
         return loaded
+
+    def _require_kept(self: Any, cap: int, device: torch.device) -> None:
+        """Some packs place layers by settings of their own, whatever memory they are offered."""
+        tensors = (part for parameter in self.model.parameters() for part in plain_parts(parameter))
+        if (loaded := sum(each.nbytes for each in tensors if each.device == device)) > cap:
+            raise ValueError(
+                f"This model's own pack put {format_size(loaded, round_up=True)} of it on the card, over its vram "
+                f"budget of {format_size(cap)}. Raise `vram` to that, or set the limit in that pack's loader."
+            )

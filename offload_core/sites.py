@@ -14,7 +14,7 @@ from .ram.share import fits_in_ram
 from .scope import Scope
 from .sizes import Size
 from .spill import spilled
-from .watched import Forwarding, forward_to, set_data, stop_forwarding
+from .watched import Forwarding, forward_to, mend_broken_parameters, set_data, stop_forwarding
 from .weight import Weight
 
 # On a parameter that is mapped from a file in another type than the module's own.
@@ -78,7 +78,7 @@ class Sites:
             weight = self.weight_at.get((id(table), name))
             if tensor is not (None if weight is None else self._shown[weight]):
                 return True
-            if weight is not None and tensor.requires_grad != weight.stored.requires_grad:
+            if weight is not None and self._shown[weight].requires_grad != weight.stored.requires_grad:
                 return True
             if weight in self._versions and weight.stored._version != self._versions[weight]:
                 return True
@@ -98,6 +98,7 @@ class Sites:
 
     def survey(self, root: torch.nn.Module, ram: Size, scope: Scope) -> None:
         """Find the module's weights, keeping those that are known. Nothing is shown of new ones until `renew`."""
+        mend_broken_parameters(root)
         known = {id(shown): weight for weight, shown in self._shown.items()}
         for _, (table, name) in _walk(root):
             if is_left_over(left := table[name]):

@@ -13,9 +13,24 @@ def set_data(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """`tensor.data = values`, past any subclass. torch's own breaks an inference tensor that is given a normal one."""
     with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(tensor.is_inference()):
         if values.is_inference() != tensor.is_inference():
-            alias = torch.empty(0, dtype=values.dtype, device=values.device)
-            values = alias.set_(values.untyped_storage(), values.storage_offset(), values.shape, values.stride())
+            values = _alias_in_this_mode(values)
         torch._C.TensorBase.data.__set__(tensor, values)  # type: ignore[attr-defined]
+
+
+def mend_broken_parameters(module: torch.nn.Module) -> None:
+    """A module that was made in inference mode and moved outside it has parameters that refuse to be viewed."""
+    for parameter in module.parameters():
+        if type(parameter) is torch.nn.Parameter and not parameter.is_inference():
+            try:
+                _ = parameter._version
+            except RuntimeError:
+                with torch.inference_mode():
+                    parameter.data = _alias_in_this_mode(parameter)
+
+
+def _alias_in_this_mode(values: torch.Tensor) -> torch.Tensor:
+    alias = torch.empty(0, dtype=values.dtype, device=values.device)
+    return alias.set_(values.untyped_storage(), values.storage_offset(), values.shape, values.stride())
 
 
 class Watched(torch.Tensor):

@@ -108,7 +108,8 @@ def test_a_model_is_saved_with_its_lora_as_stock_saves_it(models, tmp_path, stor
     )
     sample(ours, steps=1)
     key, result = f"model.{LAYER}.weight", saved(ours)
-    assert not torch.equal(saved(stock)[key], result[key])
+    unpatched = safetensors.torch.load_file(models.flux(stored_as))[key.removeprefix("model.diffusion_model.")]
+    assert not torch.equal(raw_bytes(unpatched), result[key])
     torch.testing.assert_close(result, saved(with_lora(stock, models.lora())), rtol=0, atol=0)
 
 

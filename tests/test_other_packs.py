@@ -243,7 +243,7 @@ def test_a_pack_replaces_a_method_that_a_convolution_hands_its_weight_to(models)
         x = torch.nn.functional.pad(x, self._reversed_padding_repeated_twice, mode="circular")
         return torch.nn.functional.conv2d(x, weight, bias, self.stride)
 
-    latent = checkpoints.random_tensor("latent", (1, 16, 1, 1)).cpu()
+    latent = checkpoints.random_tensor("latent", (1, 16, 2, 2)).cpu()
     with torch.inference_mode():
         stock = load_stock_vae(models.vae)
         ours = at_residency(with_budget(stock), 0.3)

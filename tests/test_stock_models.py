@@ -59,6 +59,19 @@ def test_the_stock_loaders_weight_type_is_kept(models):
     assert report(with_budget(stock)).weight_bytes < 0.6 * models.flux().stat().st_size
 
 
+@pytest.mark.parametrize("names_its_file", [True, False])
+def test_a_model_that_stock_has_moved_outside_inference_mode_as_its_unload_button_does(models, names_its_file):
+    stock = load_stock(models.flux(), disable_dynamic=True)
+    expected = sample(stock, steps=1)
+    comfy.model_management.unload_all_models()
+    for parameter in stock.model.parameters():
+        parameter.data = parameter.data.clone()
+    stock.cached_patcher_init = stock.cached_patcher_init if names_its_file else None
+    assert torch.equal(sample(ours := streaming(stock), steps=1), expected)
+    assert (report(ours).private_ram_bytes < report(ours).weight_bytes / 8) == names_its_file
+    assert torch.equal(sample(stock, steps=1), expected)
+
+
 def test_branches_of_a_stock_loader_share_one_model_that_goes_with_it(models):
     stock = load_stock(models.flux())
     sample(with_budget(stock))

@@ -20,7 +20,7 @@ from ...offload_core.file_map import FileMap, FileSpan, locate
 from ...offload_core.layout import have_equal_bytes, is_plain, plain_parts, raw_bytes, with_parts
 from ...offload_core.sites import PLAIN_DTYPE_ATTRIBUTE
 from ...offload_core.subclassing import mark_as_parameter
-from ...offload_core.watched import set_data
+from ...offload_core.watched import mend_broken_parameters, set_data
 
 _SAMPLE_VALUES = 32
 _VALUES_COMPARED_AT_ONCE = 1 << 22
@@ -35,6 +35,7 @@ class StockFiles:
         self._stocks_own: dict[Hashable, torch.Tensor] = {}  # By our view of the same bytes.
 
     def move_onto_files(self, model: torch.nn.Module, may_map: bool, scope: Scope) -> None:
+        mend_broken_parameters(model)
         _change_parameters(model, self._on_our_map)
         copies = [each for each in model.parameters() if each.dim() > 1 and not (each.is_meta or _is_on_file(each))]
         if may_map and copies and (index := _Index(self._paths)):

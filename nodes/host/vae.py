@@ -25,7 +25,7 @@ class OffloadedVAE(comfy.sd.VAE):
         """Tiling packs copy a VAE. While the engine has the module, its copy gets nothing of stock's dynamic VRAM."""
         if isinstance(self.patcher, SpillwayPatcher):
             self.patcher.offloaded.rest()
-        return vars(self)
+        return dict(vars(self))
 
     def decode(self, samples_in: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         with self._running("decode", samples_in.shape, self._bytes_to_decode(samples_in)):

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow
 import ray
 
-from ..nodes.host.embedded import WorkerLostError
+from .embedded import WorkerLostError
 from .stages import Runner, Setup, encode, read_pictures, start_comfyui
 from .work import BatchError, Row
 

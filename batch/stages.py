@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..nodes.host.embedded import Embedded, JobFailedError
+from .embedded import Embedded, JobFailedError
 from .sources import fingerprints
 from .values import typed
 from .work import BatchError, Output, Row, RowError
@@ -43,7 +43,7 @@ def start_comfyui(folder: Path, flags: Sequence[str]) -> Embedded:
 
 def read_pictures(setup: Setup, row: Row) -> Row:
     """Call in a process that has started ComfyUI."""
-    from ..nodes.host.batch_nodes import find_picture, load_picture
+    from .row_nodes import find_picture, load_picture
 
     for column in sorted(setup.picture_columns & row.values.keys()) if row.error is None else ():
         name = str(row.values[column]).strip()
@@ -66,7 +66,7 @@ class Runner:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._comfyui = start_comfyui(setup.comfyui, setup.flags)
-        from ..nodes.host import batch_nodes
+        from . import row_nodes as batch_nodes
 
         self._host = batch_nodes
         self._exchange = batch_nodes.Exchange()

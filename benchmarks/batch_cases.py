@@ -17,7 +17,7 @@ from job_server import started
 from tables import table
 
 from spillway.batch.workflow import Workflow as BatchWorkflow
-from spillway.offload_core.sizes import MIB
+from spillway.offload_core.base.sizes import MIB
 from testbed import green_pack
 from testbed.batches import Bench, manifest, printed
 from testbed.jobs import node

@@ -29,16 +29,16 @@ from cases import (
 )
 from steps import free_vram, leave_the_card, on_card, timed
 
-from spillway.nodes.host.loading import load_with_offload
-from spillway.nodes.set_vram_budget import SetVRAMBudget
-from spillway.offload_core.advice import MORE_BYTES
-from spillway.offload_core.cache_folder import CACHE_VARIABLE
-from spillway.offload_core.encodings.table import UNENCODED
-from spillway.offload_core.outlook import Outlook
+from spillway.nodes.comfyui.loading.loaders import load_with_offload
+from spillway.nodes.definitions.set_vram_budget import SetVRAMBudget
+from spillway.offload_core.base.cache_folder import CACHE_VARIABLE
+from spillway.offload_core.base.sizes import parse_size
+from spillway.offload_core.base.system_ram import Ram, headroom, system_ram
+from spillway.offload_core.encodings.choices import UNENCODED
+from spillway.offload_core.insight.advice import MORE_BYTES
+from spillway.offload_core.insight.outlook import Outlook
 from spillway.offload_core.ram import share
 from spillway.offload_core.ram.host_memory import ROUTE_VARIABLE
-from spillway.offload_core.sizes import parse_size
-from spillway.offload_core.system_ram import Ram, system_ram
 
 _MMGP_BUDGET_MB = 4000
 
@@ -66,7 +66,7 @@ def _sample_each_size(contender: str, case: Case, folder: Path) -> list[Result]:
         result = timed(model, contender, case, size, started, free_before)
         if contender in ROUTES:
             result.report = dataclasses.asdict(model.offloaded.handle.report())
-            result.predicted_seconds = _predictions(model.offloaded.engine.insight.outlook())
+            result.predicted_seconds = _predictions(model.offloaded.controls.insight.outlook())
         results.append(result)
         started = time.perf_counter()
     return results
@@ -86,7 +86,7 @@ def _encode(case: Case, folder: Path) -> float:
 def _short_of_ram() -> contextlib.AbstractContextManager[object]:
     """Only the reading is replaced. What Spillway then leaves to the disk is read past the page cache."""
     total = system_ram().total
-    reading = Ram(total, share.headroom(total) + (parse_size(STAGED_RAM).nbytes or 0))
+    reading = Ram(total, headroom(total) + (parse_size(STAGED_RAM).nbytes or 0))
     return mock.patch.object(share, "system_ram", lambda: reading)
 
 
@@ -118,7 +118,7 @@ class _LeftAlone(comfy.model_patcher.ModelPatcher):
 
 
 def _load_with_mmgp(path: str) -> Any:
-    from spillway.nodes.host.no_copy import loading_without_copies
+    from spillway.nodes.comfyui.loading.no_copy import loading_without_copies
 
     with loading_without_copies():
         stock = comfy.sd.load_diffusion_model(path)

@@ -11,7 +11,7 @@ from cases import DEFAULT, SPILLWAY
 from job_server import Setup, fresh_server, print_telling_lines
 from tables import table
 
-from spillway.offload_core.sizes import GIB, MIB
+from spillway.offload_core.base.sizes import GIB, MIB
 from testbed.jobs import experts_job, flux_job, with_our_loaders, with_settings
 from testbed.mixed_jobs import MixedJobs
 from testbed.process_ram import private_ram

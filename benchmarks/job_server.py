@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from spillway.offload_core.cache_folder import CACHE_VARIABLE
+from spillway.offload_core.base.cache_folder import CACHE_VARIABLE
 from testbed import green_pack, step_cache
 from testbed.server import Server
 

@@ -8,11 +8,11 @@ from typing import cast
 
 import torch
 
-from spillway.kernels.launch import Card
-from spillway.kernels.marlin import Marlin
-from spillway.kernels.packing import Format
+from spillway.kernels.marlin.launcher import Marlin
+from spillway.kernels.marlin.packing import Format
+from spillway.kernels.runtime.launch import Card
 from spillway.offload_core import MarlinLinear
-from spillway.offload_core.cache_folder import cache_folder
+from spillway.offload_core.base.cache_folder import cache_folder
 from spillway.offload_core.encodings.marlin import MarlinEncoding
 
 GROUP_SIZE = 64

@@ -14,9 +14,9 @@ import linear_peers as peers
 import torch
 from tables import table
 
-from spillway.offload_core.encodings.table import LOSSLESS
-from spillway.offload_core.scope import UNWATCHED
-from spillway.offload_core.sizes import GIB
+from spillway.offload_core.base.scope import UNWATCHED
+from spillway.offload_core.base.sizes import GIB
+from spillway.offload_core.encodings.lossless import LosslessPacking
 
 CARD = torch.device("cuda", 0)
 FLUX_SHAPES = [(3072, 3072), (9216, 3072), (21504, 3072)]
@@ -39,8 +39,8 @@ def copy_bytes_per_second() -> float:
 
 def decode_microseconds(values: torch.Tensor) -> tuple[float, int]:
     """With the packed size. Neither the packed bytes nor the targets are in L2."""
-    parts = LOSSLESS.encode(values, values.dtype, CARD, UNWATCHED)
-    (packed,), (decode, _) = parts.values(), LOSSLESS.decoder(parts, values.numel(), values.dtype, CARD)
+    parts = LosslessPacking().encode(values, values.dtype, CARD, UNWATCHED)
+    (packed,), (decode, _) = parts.values(), LosslessPacking().decoder(parts, values.numel(), values.dtype, CARD)
 
     def make() -> peers.Product:
         own, target = packed.to(CARD), torch.empty_like(values, device=CARD)

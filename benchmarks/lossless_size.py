@@ -19,7 +19,7 @@ from tables import table
 
 from spillway.offload_core import offload
 from spillway.offload_core.backends import resolve_device
-from spillway.offload_core.cache_folder import CACHE_VARIABLE
+from spillway.offload_core.base.cache_folder import CACHE_VARIABLE
 
 MODELS: dict[str, Callable[[], torch.nn.Module]] = {
     "ViT-base": lambda: transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224"),

@@ -9,7 +9,7 @@ import torch
 from cases import CASES, DEFAULT
 from contender import run_case
 
-from spillway.offload_core.sizes import MIB
+from spillway.offload_core.base.sizes import MIB
 from testbed import checkpoints, companions
 
 LORA_RANK = 64

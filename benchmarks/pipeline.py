@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from spillway.offload_core import offload
-from spillway.offload_core.file_map import locate
+from spillway.offload_core.files.file_map import locate
 from spillway.offload_core.ram.host_memory import ROUTE_VARIABLE
 from spillway.offload_core.ram.stager import READERS
 

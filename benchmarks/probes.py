@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from spillway.offload_core.file_reads import read_at
-from spillway.offload_core.ram.locked_pages import anonymous_pages
-from spillway.offload_core.sizes import GIB, MIB
+from spillway.offload_core.base.sizes import GIB, MIB
+from spillway.offload_core.base.system_ram import anonymous_pages
+from spillway.offload_core.files.file_reads import read_at
 
 _BLOCK = 16 * MIB
 _BUFFERS = 32

@@ -20,8 +20,8 @@ from tables import table
 
 from spillway.offload_core import model_to_mmap, offload, to_mmap
 from spillway.offload_core.backends import backend_for, resolve_device
-from spillway.offload_core.sizes import format_size
-from spillway.offload_core.spill_file import spill_folder
+from spillway.offload_core.base.sizes import format_size
+from spillway.offload_core.files.spill_file import spill_folder
 from testbed.green_context import described, enter_stand_in
 from testbed.process_ram import private_ram
 

@@ -9,7 +9,7 @@ from job_server import Setup, fresh_server, print_telling_lines
 from probes import PeakGrowth
 from tables import table
 
-from spillway.offload_core.sizes import GIB
+from spillway.offload_core.base.sizes import GIB
 from testbed.jobs import lora_job, with_node_after, with_settings
 from testbed.process_ram import private_ram
 from testbed.server import Server, Workflow

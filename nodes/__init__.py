@@ -1,1 +1,1 @@
-"""The nodes and HTTP routes. All that knows ComfyUI's internals is in `host`."""
+"""The nodes and HTTP routes. All that knows ComfyUI's internals is in `comfyui`."""

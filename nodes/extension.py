@@ -1,12 +1,12 @@
 from comfy_api.latest import ComfyExtension, io
 
-from ..offload_core.spill_file import sweep_leftovers
-from .load_checkpoint import LoadCheckpointWithOffload
-from .load_clip import LoadCLIPWithOffload
-from .load_with_offload import LoadWithOffload
-from .prioritize_model import PrioritizeModel
-from .routes import add_routes
-from .set_vram_budget import SetVRAMBudget
+from ..offload_core.facade import sweep_leftovers
+from .definitions.load_checkpoint import LoadCheckpointWithOffload
+from .definitions.load_clip import LoadCLIPWithOffload
+from .definitions.load_with_offload import LoadWithOffload
+from .definitions.prioritize_model import PrioritizeModel
+from .definitions.set_vram_budget import SetVRAMBudget
+from .panel.routes import add_routes
 
 
 class SpillwayExtension(ComfyExtension):

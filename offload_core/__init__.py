@@ -1,20 +1,19 @@
 """Runs torch modules that are larger than the device's memory. It needs no ComfyUI."""
 
-from .block_state import store_block_state
-from .errors import BudgetTooSmallError, CheckpointError, SpillError
-from .expert_banks import expert_bank
-from .handle import Offloaded
-from .in_place import is_read_in_place
-from .marks import look_up_on_cpu, never_runs, read_in_place
-from .marlin_linear import MarlinLinear
-from .offloading import offload
-from .parts import OffloadedParts
-from .preloading import preload
-from .questions import block_runs, execution_device, has_automatic_residency, is_resident, weights_may_move
-from .resources import SharedResource
-from .scope import Scope
-from .spill import model_to_mmap, to_mmap
-from .vbar import VBAR
+from .api.block_state import store_block_state
+from .api.components import OffloadedParts
+from .api.handle import Offloaded
+from .api.marking import expert_bank, look_up_on_cpu, never_runs, read_in_place
+from .api.marlin_linear import MarlinLinear
+from .api.offloading import offload
+from .api.preloading import preload
+from .api.questions import block_runs, execution_device, has_automatic_residency, is_resident, weights_may_move
+from .api.spilling import model_to_mmap, to_mmap
+from .base.errors import BudgetTooSmallError, CheckpointError, SpillError
+from .base.scope import Scope
+from .model.in_place import is_read_in_place
+from .model.resources import SharedResource
+from .vram.vbar import VBAR
 
 __all__ = [
     "VBAR",

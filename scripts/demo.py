@@ -26,7 +26,7 @@ def generate_checkpoint(scratch: Path) -> Path:
 def compare(model: Path, vram: str, pixels: int, scratch: Path) -> bool:
     import torch
 
-    from spillway.offload_core.sizes import format_size
+    from spillway.offload_core.base.sizes import format_size
     from testbed.server import Server
     from testbed.workflows import headless_example, with_stock_loader
 

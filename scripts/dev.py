@@ -90,9 +90,11 @@ def prepare() -> None:
 def lint(arguments: list[str]) -> None:
     run("-m", "ruff", "check", *arguments, cwd=CHECKOUT)
     run("-m", "ruff", "format", "--check", cwd=CHECKOUT)
-    # mypy names a package after its folder, and the checkout's may have any name.
+    # These two name a package after its folder, and the checkout's may have any name.
     with tempfile.TemporaryDirectory() as scratch:
         copy_pack(Path(scratch) / "spillway")
+        rules = [str(CHECKOUT / "pyproject.toml"), "--no-cache", "--no-logo"]
+        run("-c", "from importlinter.cli import lint_imports_command as main; main()", *rules, cwd=Path(scratch))
         settings = ["--config-file", str(CHECKOUT / "pyproject.toml"), "--cache-dir", str(DEV / "mypy")]
         tool_folders = [CHECKOUT / "scripts", CHECKOUT / "benchmarks"]
         os.environ["MYPYPATH"] = os.pathsep.join(map(str, tool_folders))

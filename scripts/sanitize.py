@@ -19,7 +19,7 @@ TESTS = """
 import pytest, sys
 from testbed.in_process import import_checkout
 import_checkout()
-sys.exit(pytest.main(["-q", "--noconftest", "test_kernels.py", "test_lossless_format.py", "-k", sys.argv[1]]))
+sys.exit(pytest.main(["-q", "--noconftest", "kernels", "-k", sys.argv[1]]))
 """
 # Each has a process of its own, since compiling takes most of the time.
 GROUPS = ("every_block and packed_as0", "every_block and packed_as1", "decode_kernel or kernels_equal or low_rank")

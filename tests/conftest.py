@@ -13,7 +13,8 @@ from hypothesis import settings
 from testbed.in_process import import_checkout, start_comfyui
 from testbed.paths import CHECKOUT
 
-sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != CHECKOUT]
+# Both have folders whose names would shadow ComfyUI's `nodes` and Hugging Face's `kernels`.
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() not in (CHECKOUT, CHECKOUT / "tests")]
 BASE_DIRECTORY = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 streams = sys.stdout, sys.stderr
 start_comfyui(Path(BASE_DIRECTORY.name), os.environ.get("SPILLWAY_TEST_FLAGS", "").split())

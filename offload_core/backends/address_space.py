@@ -7,12 +7,10 @@ from typing import Protocol
 
 import torch
 
-from ..sizes import align_up
+from ..base.sizes import ALIGNMENT, align_up
 
 logger = logging.getLogger(__name__)
 
-# Every tensor starts on this boundary: kernels choose their path by alignment, which changes the last bits.
-ALIGNMENT = 256
 # Mapping costs time per page and rounding costs memory per page; this many keeps both small.
 _PAGES_WANTED = 128
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ..system_ram import system_ram
-from .address_space import ALIGNMENT, AddressSpace, PlainSpace
+from ..base.sizes import ALIGNMENT
+from ..base.system_ram import system_ram
+from .address_space import AddressSpace, PlainSpace
 
 
 class Event(Protocol):
@@ -94,7 +95,7 @@ class Backend:
         """Host pages as a tensor on the device, locked for as long as it or a view of it lives."""
         raise OSError("that needs an NVIDIA GPU and cuda-bindings")
 
-    def mark(self, timed: bool = False) -> Event:
+    def record_event(self, timed: bool = False) -> Event:
         """Record an event in the compute stream."""
         return PastEvent()
 

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from ..sizes import MIB
+from ..base.sizes import MIB
 from .address_space import AddressSpace, page_size, paged_or_plain
 from .base import Backend, Event, Piece, Transfer
 from .host_pages import HostReservation

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from ..sizes import MIB
+from ...kernels.runtime.launch import DriverError, checked
+from ..base.sizes import MIB
 from .address_space import AddressSpace, page_size, paged_or_plain
 from .base import Piece
 from .torch_cuda import REGISTER_PORTABLE, TorchCudaBackend, register_flags
@@ -18,23 +19,10 @@ _LARGEST_PAGE = 32 * MIB
 _REGISTER_DEVICE_MAP = 0x02
 
 
-class DriverError(OSError):
-    """A call into the CUDA driver failed."""
-
-
-def _checked(reply: tuple[Any, ...]) -> Any:
-    status = reply[0]
-    if status == driver.CUresult.CUDA_SUCCESS:
-        return reply[-1]
-    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise torch.OutOfMemoryError("The GPU is out of memory for weights.")
-    raise DriverError(f"CUDA driver error {status.name}")
-
-
 @contextlib.contextmanager
 def _current(context: Any) -> Iterator[None]:
     """Workers and finalizers run on threads that have no CUDA context, or another device's."""
-    _checked(driver.cuCtxPushCurrent(context))
+    checked(driver.cuCtxPushCurrent(context))
     try:
         yield
     finally:
@@ -55,13 +43,13 @@ class CudaReservation:
     def map(self, offset: int, nbytes: int) -> None:
         address = self._address + offset
         with _current(self._backend.context):
-            pages = _checked(driver.cuMemCreate(nbytes, self._backend.page_properties, 0))
+            pages = checked(driver.cuMemCreate(nbytes, self._backend.page_properties, 0))
             try:
-                _checked(driver.cuMemMap(address, nbytes, 0, pages, 0))
+                checked(driver.cuMemMap(address, nbytes, 0, pages, 0))
             finally:
                 driver.cuMemRelease(pages)  # The mapping now keeps the pages, and unmapping frees them.
             try:
-                _checked(driver.cuMemSetAccess(address, nbytes, [self._backend.page_access], 1))
+                checked(driver.cuMemSetAccess(address, nbytes, [self._backend.page_access], 1))
             except BaseException:
                 driver.cuMemUnmap(address, nbytes)
                 raise
@@ -69,7 +57,7 @@ class CudaReservation:
 
     def unmap(self, offset: int, nbytes: int) -> None:
         with _current(self._backend.context):
-            _checked(driver.cuMemUnmap(self._address + offset, nbytes))
+            checked(driver.cuMemUnmap(self._address + offset, nbytes))
         del self._mapped[self._address + offset]
 
     def view(self, offset: int, nbytes: int) -> torch.Tensor:
@@ -79,12 +67,10 @@ class CudaReservation:
 class _MappedHostPages:
     def __init__(self, context: Any, pages: torch.Tensor) -> None:
         with _current(context):
-            _checked(
-                driver.cuMemHostRegister(pages.data_ptr(), pages.numel(), REGISTER_PORTABLE | _REGISTER_DEVICE_MAP)
-            )
+            checked(driver.cuMemHostRegister(pages.data_ptr(), pages.numel(), REGISTER_PORTABLE | _REGISTER_DEVICE_MAP))
             weakref.finalize(self, _unmap_host, context, pages).atexit = False
             # On Windows this is not the host's address.
-            self.address = int(_checked(driver.cuMemHostGetDevicePointer(pages.data_ptr(), 0)))
+            self.address = int(checked(driver.cuMemHostGetDevicePointer(pages.data_ptr(), 0)))
 
 
 def _unmap_host(context: Any, pages: torch.Tensor) -> None:
@@ -110,12 +96,12 @@ def _free(context: Any, address: int, nbytes: int, mapped: dict[int, int]) -> No
 class CudaBackend(TorchCudaBackend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        _checked(driver.cuInit(0))
-        card = _checked(driver.cuDeviceGet(device.index))
+        checked(driver.cuInit(0))
+        card = checked(driver.cuDeviceGet(device.index))
         supported = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
-        self._has_virtual_memory = bool(_checked(driver.cuDeviceGetAttribute(supported, card)))
+        self._has_virtual_memory = bool(checked(driver.cuDeviceGetAttribute(supported, card)))
         self._copy_stream_handle = driver.CUstream(self.copy_stream.cuda_stream)
-        self.context = _checked(driver.cuDevicePrimaryCtxRetain(card))
+        self.context = checked(driver.cuDevicePrimaryCtxRetain(card))
         self.page_properties = driver.CUmemAllocationProp()
         self.page_properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self.page_access = driver.CUmemAccessDesc()
@@ -128,7 +114,7 @@ class CudaBackend(TorchCudaBackend):
         if not self._has_virtual_memory:
             return super().page_bytes(nbytes)
         minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        granularity = _checked(driver.cuMemGetAllocationGranularity(self.page_properties, minimum))
+        granularity = checked(driver.cuMemGetAllocationGranularity(self.page_properties, minimum))
         return page_size(nbytes, granularity, _LARGEST_PAGE)
 
     def reserve(self, nbytes: int, page_bytes: int) -> AddressSpace:
@@ -159,4 +145,4 @@ class CudaBackend(TorchCudaBackend):
     def _enqueue_copy(self, target: torch.Tensor, pieces: Sequence[Piece]) -> None:
         base = target.data_ptr()
         for offset, data in pieces:
-            _checked(driver.cuMemcpyHtoDAsync(base + offset, data.data_ptr(), data.numel(), self._copy_stream_handle))
+            checked(driver.cuMemcpyHtoDAsync(base + offset, data.data_ptr(), data.numel(), self._copy_stream_handle))

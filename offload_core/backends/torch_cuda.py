@@ -65,7 +65,7 @@ class TorchCudaBackend(Backend):
             self.copy_stream.synchronize()
             torch.cuda.cudart().cudaHostUnregister(address)
 
-    def mark(self, timed: bool = False) -> Event:
+    def record_event(self, timed: bool = False) -> Event:
         return self._compute().record(timed)
 
     def copy(self, target: torch.Tensor, pieces: Sequence[Piece], after: Sequence[Event], timed: bool) -> Transfer:

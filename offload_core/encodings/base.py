@@ -1,11 +1,11 @@
-"""All that the rest of Spillway knows of an encoding. The `repr` of either kind is part of the cache's key."""
+"""All that the rest of Spillway knows of an encoding."""
 
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
-from ..scope import Scope
+from ..base.scope import Scope
 
 Parts = Mapping[str, torch.Tensor]
 Shape = tuple[int, int]  # Outputs, inputs.
@@ -14,10 +14,17 @@ Decoder = Callable[[torch.Tensor, torch.Tensor], None]  # From the packed part i
 
 
 class Encoding(Protocol):
-    """Changes a linear's weight, and multiplies by the result. Parts lie alike in the file, the link and VRAM."""
+    """Stores a linear's weight in fewer bits, which changes its values.
+
+    Its parts have the same bytes in the cache's file, on the link and in VRAM.
+    """
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def cache_key(self) -> str:
+        """Must change whenever `encode` would give other bytes."""
 
     def encoded_bytes(self, shape: Shape) -> int: ...
 
@@ -25,19 +32,32 @@ class Encoding(Protocol):
         """Returns host tensors. It must take less of the device than `scratch_bytes`."""
 
     def scratch_bytes(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> int:
-        """What `decode` and `linear` take from torch."""
+        """The device memory that `decode` allocates."""
 
     def decode(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> torch.Tensor: ...
 
-    def linear(self, x: torch.Tensor, parts: Parts, shape: Shape, bias: torch.Tensor | None) -> torch.Tensor:
-        """`x` is a matrix. It and the bias have been checked, and have one type and the parts' device."""
+
+# How a linear multiplies by an encoded weight: (encoding, x, parts, shape, bias). `x` is a matrix. It and the bias have
+# been checked, and have one type and the parts' device. It may take no more scratch than decoding does.
+Product = Callable[[Any, torch.Tensor, Parts, Shape, torch.Tensor | None], torch.Tensor]
+
+
+def decoded_product(
+    encoding: Encoding, x: torch.Tensor, parts: Parts, shape: Shape, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """torch's own linear, on the decoded weight. It suits any encoding."""
+    return torch.nn.functional.linear(x, encoding.decode(parts, shape, x.dtype), bias)
 
 
 class Packing(Protocol):
-    """Changes only how a tensor's bytes travel and rest. Its layer gets the tensor itself."""
+    """Compresses a tensor's bytes without loss, for the link and for VRAM. Its layer gets the tensor itself."""
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def cache_key(self) -> str:
+        """Must change whenever `encode` would give other bytes."""
 
     def takes(self, dtype: torch.dtype) -> bool: ...
 
@@ -49,4 +69,4 @@ class Packing(Protocol):
         """Casts host values to `dtype` on the device. Returns one host part, or none if they would not shrink."""
 
     def decoder(self, parts: Parts, count: int, dtype: torch.dtype, device: torch.device) -> tuple[Decoder, int]:
-        """With what it takes from torch, beside the tensor that it fills."""
+        """Returns the function that unpacks, and the memory that it allocates beside the tensor that it fills."""

@@ -12,7 +12,11 @@ from typing import NamedTuple
 import filelock
 import torch
 
-from ..cache_entries import (
+from ..base.cache_folder import CACHE_VARIABLE
+from ..base.errors import CheckpointError, SpillError
+from ..base.scope import Scope
+from ..base.sizes import GIB, MIB, format_size, parse_size
+from ..files.cache_entries import (
     delete,
     format_version,
     is_partial,
@@ -21,12 +25,8 @@ from ..cache_entries import (
     own_files,
     weights_folder,
 )
-from ..cache_folder import CACHE_VARIABLE
-from ..errors import CheckpointError, SpillError
-from ..file_map import FileMap
-from ..scope import Scope
-from ..sizes import GIB, MIB, format_size, parse_size
-from ..unmapped import Extent
+from ..files.file_map import FileMap
+from ..files.unmapped import Extent
 from . import cache_file
 from .cache_mending import Mender, Remake
 
@@ -46,6 +46,8 @@ class CacheBusyError(RuntimeError):
 
 
 class Contents(NamedTuple):
+    """How to make one file of the cache, should it be missing."""
+
     label: str
     layers: Sequence[str]
     expected_bytes: Callable[[], int]
@@ -85,7 +87,7 @@ def cached(key: str, contents: Contents, scope: Scope) -> dict[str, torch.Tensor
 
 @contextlib.contextmanager
 def no_writer() -> Iterator[None]:
-    """It waits for nobody, since packing may take minutes."""
+    """Hold the cache's write lock, or raise at once: packing may take minutes."""
     try:
         with _writer_lock().acquire(timeout=0):
             yield

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..checkpoint import DTYPES, open_checkpoint
-from ..checksums import SUM_BYTES, Checksums, sector_sums
-from ..errors import CheckpointError
-from ..file_map import FileMap, locate
-from ..file_reads import SECTOR
-from ..layout import raw_bytes
-from ..sizes import align_up
-from ..unmapped import Extent
+from ..base.errors import CheckpointError
+from ..base.layout import raw_bytes
+from ..base.sizes import align_up
+from ..files.checkpoint import DTYPES, open_checkpoint
+from ..files.checksums import SUM_BYTES, Checksums, sector_sums
+from ..files.file_map import FileMap, locate
+from ..files.file_reads import SECTOR
+from ..files.unmapped import Extent
 
 VERSION = 2
 _SUMS = "checksums"  # Every other tensor's name has a dot.
@@ -60,7 +60,7 @@ def write(path: Path, layers: Sequence[str], tensors: Iterable[tuple[str, torch.
         # safetensors allows no gaps, so the zeros that fill the last sector belong to this tensor.
         padding = bytes(-file.tell() % SECTOR)
         sums.add(memoryview(padding))
-        ending = bytearray(padding + sums.table + (len(sums.table) // SUM_BYTES).to_bytes(SUM_BYTES, "little"))
+        ending = bytearray(padding + sums.encoded + (len(sums.encoded) // SUM_BYTES).to_bytes(SUM_BYTES, "little"))
         append(_SUMS, torch.frombuffer(ending, dtype=torch.uint8))
         header["__metadata__"] = {"spillway_version": str(VERSION), "crc32": _crc(described, ending)}
         text = json.dumps(header).encode().ljust(start - _LENGTH_BYTES)
@@ -93,10 +93,10 @@ def read(path: Path, mender_for: MenderFor) -> CacheFile:
 
 
 class _RunningSums:
-    """Of bytes that come in runs of any length."""
+    """Computes the sector checksums of bytes that come in runs of any length."""
 
     def __init__(self) -> None:
-        self.table = bytearray()
+        self.encoded = bytearray()
         self._open_sector = b""
 
     def add(self, data: memoryview) -> None:
@@ -104,14 +104,14 @@ class _RunningSums:
         end = len(data) - (len(data) - lead) % SECTOR
         self._open_sector += data[:lead]
         if len(self._open_sector) == SECTOR:
-            self.table += sector_sums(self._open_sector).tobytes()
+            self.encoded += sector_sums(self._open_sector).tobytes()
             self._open_sector = b""
-        self.table += sector_sums(data[lead:end]).tobytes()
+        self.encoded += sector_sums(data[lead:end]).tobytes()
         self._open_sector += data[end:]
 
 
 def _header_bytes(layers: Sequence[str]) -> int:
-    """The header is written last, into this much space."""
+    """The space to leave for the header, which is written last."""
     entries = sum(_MOST_PARTS * (len(json.dumps(layer)) + _LONGEST_ENTRY) for layer in layers)
     return align_up(entries + _METADATA_BYTES, SECTOR)
 

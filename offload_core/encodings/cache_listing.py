@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
-from ..cache_entries import delete, is_partial, label_file, last_used, own_files, weights_folder
-from ..file_map import mapped_paths
+from ..files.cache_entries import delete, is_partial, label_file, last_used, own_files, weights_folder
+from ..files.file_map import mapped_paths
 from . import cache
 
 

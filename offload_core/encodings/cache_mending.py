@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from ..errors import CheckpointError
-from ..file_map import FileMap
-from ..file_reads import SECTOR
-from ..layout import raw_bytes
-from ..unmapped import Extent
+from ..base.errors import CheckpointError
+from ..base.layout import raw_bytes
+from ..files.file_map import FileMap
+from ..files.file_reads import SECTOR
+from ..files.unmapped import Extent
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ Remake = Callable[[str], Mapping[str, torch.Tensor]]  # From a layer's name to i
 
 
 class Mender:
-    """Readers on any thread call it, and go on with the right bytes when it returns."""
+    """Rewrites a file's damaged sectors. Readers on any thread call it, and have the right bytes when it returns."""
 
     def __init__(
         self, path: Path, extents: Mapping[str, Extent], remake: Remake | None, give_up: Callable[[], None]

@@ -14,11 +14,11 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ..backends import backend_for
-from ..file_digest import BLOCK_BYTES, digest_of_blocks, file_digest
-from ..file_map import FileMap, FileSpan, files_of, locate, reading
-from ..layout import Layout, plain_parts, raw_bytes
-from ..scope import UNWATCHED, Scope
-from ..sizes import format_size
+from ..base.layout import Layout, plain_parts, raw_bytes
+from ..base.scope import UNWATCHED, Scope
+from ..base.sizes import format_size
+from ..files.file_digest import BLOCK_BYTES, digest_of_blocks, file_digest
+from ..files.file_map import FileMap, FileSpan, files_of, locate, reading
 from .base import Parts
 from .cache import Contents, cached
 from .cache_mending import Remake
@@ -65,7 +65,10 @@ class _Job:
         self._files = files_of(self._parts)
 
     def key(self) -> str:
-        """Covers every byte of the sources. Those in a checkpoint are known by its digest and their place in it."""
+        """The cache key.
+
+        It covers every byte of the sources; those in a checkpoint, by its digest and their offsets.
+        """
         digest, scope = hashlib.sha256(self._work.settings.encode()), self._scope
         for name, weight in self._sources.items():
             settings = weight.__tensor_flatten__()[1] if is_traceable_wrapper_subclass(weight) else None
@@ -135,6 +138,6 @@ def _encoded(work: Work, files: set[FileMap], scope: Scope, name: str) -> Parts:
 
 
 def _in_checkpoint(part: torch.Tensor) -> FileSpan | None:
-    """A spill file does not count, since its tensors may be written."""
+    """Where the tensor lies in a read-only file. A spill file does not count, since it may be written."""
     span = locate(part)
     return span if span is not None and span.file_map.path is not None else None

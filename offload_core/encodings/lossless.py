@@ -3,22 +3,18 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
-from ...kernels import exponents
-from ...kernels.exponents import SCHEMES, TILE, Scheme, tiles_in
-from ..file_map import locate
-from ..layout import raw_bytes
-from ..ram.locked_pages import anonymous_pages
-from ..scope import Scope
+from ...kernels.lossless import exponents
+from ...kernels.lossless.exponents import SCHEMES, TILE, Scheme, tiles_in
+from ...kernels.lossless.launcher import Lossless
+from ..base.layout import raw_bytes
+from ..base.scope import Scope
+from ..base.system_ram import anonymous_pages
+from ..files.file_map import locate
 from .base import Decoder, Parts
 from .on_card import kernels_or_none
-
-if TYPE_CHECKING:
-    from ...kernels.lossless import Lossless
 
 # A smaller saving would not repay decoding at every use.
 _LARGEST_SHARE = 0.95
@@ -31,9 +27,10 @@ _FEWEST_TILES, _MOST_TILES = 128, 8192
 
 @dataclass(frozen=True)
 class LosslessPacking:
-    """Its one part is named after its scheme."""
+    """Packs a float tensor into one byte tensor, which is named after its scheme."""
 
     name = "lossless"
+    cache_key = "lossless 1"
 
     def takes(self, dtype: torch.dtype) -> bool:
         return dtype in SCHEMES
@@ -71,15 +68,9 @@ class LosslessPacking:
 
 
 @functools.cache
-def kernels_for(device: torch.device) -> "Lossless | None":
+def kernels_for(device: torch.device) -> Lossless | None:
     """None means the torch reference."""
-    return kernels_or_none("lossless weights", device, _load_kernels, obstacle=lambda: None)
-
-
-def _load_kernels(index: int, cache: Path) -> "Lossless":
-    from ...kernels.lossless import lossless_on
-
-    return lossless_on(index, cache)
+    return kernels_or_none(Lossless, "lossless weights", device)
 
 
 def _part_name(scheme: Scheme) -> str:
@@ -95,7 +86,7 @@ def _packed_bytes(scheme: Scheme, count: int, escaping_share: float) -> int:
 
 
 def _best_scheme(values: torch.Tensor, dtype: torch.dtype) -> tuple[int, Scheme]:
-    """With its size, both judged by a sample. Every scheme is exact for any values."""
+    """The smallest size and its scheme, both judged by a sample. Every scheme is exact for any values."""
     runs = raw_bytes(values).split(-(-tiles_in(values.numel()) // _SAMPLES) * TILE * values.itemsize)
     sample = torch.cat([run[: _SAMPLE_TILES * TILE * values.itemsize] for run in runs])
     data = _whole_tiles(sample, values.dtype, dtype)
@@ -110,7 +101,7 @@ def _whole_tiles(data: torch.Tensor, stored_as: torch.dtype, dtype: torch.dtype)
 
 
 def _slices(values: torch.Tensor, scope: Scope) -> Iterator[torch.Tensor]:
-    """Each overwrites the one before. A file is read, which keeps its pages out of this process's RAM."""
+    """Yield the bytes in slices that reuse one buffer. A file is read, which keeps its pages out of our RAM."""
     tiles = min(_MOST_TILES, max(_FEWEST_TILES, tiles_in(values.numel()) // _FEWEST_SLICES))
     data, nbytes = raw_bytes(values), tiles * TILE * values.itemsize
     buffer, span = anonymous_pages(nbytes), locate(data)

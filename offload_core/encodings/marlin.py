@@ -3,23 +3,17 @@
 import functools
 import math
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
-from ...kernels import packing
-from ...kernels.packing import SPAN, STRIP, Format, padded
-from ...kernels.quantizing import quantize_in_slices
-from ...kernels.work_split import MOST_FUSED_ROWS
-from ..file_map import require_sound
+from ...kernels.marlin import packing
+from ...kernels.marlin.launcher import Marlin
+from ...kernels.marlin.packing import SPAN, STRIP, Format, padded
+from ...kernels.marlin.quantizing import quantize_in_slices
+from ...kernels.marlin.work_split import MOST_FUSED_ROWS
+from ..files.file_map import require_sound
 from .base import Parts, ReadRows, Shape
-from .on_card import kernels_or_none
-
-if TYPE_CHECKING:
-    from ...kernels.marlin import Marlin
-
-_KERNEL_DTYPES = (torch.float16, torch.bfloat16)
+from .on_card import HALF_TYPES, is_nvidia, kernels_or_none
 
 
 @dataclass(frozen=True)
@@ -32,6 +26,10 @@ class MarlinEncoding:
     @property
     def name(self) -> str:
         return f"int{self.bits}"
+
+    @property
+    def cache_key(self) -> str:
+        return f"marlin 1, {self.bits} bits, groups of {self.group_size}"
 
     @functools.cached_property
     def format(self) -> Format:
@@ -60,29 +58,10 @@ class MarlinEncoding:
         return padded(shape[0], STRIP) * padded(shape[1], SPAN) * bytes_each
 
     def decode(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-        weights = self._decode_as_packed(parts, shape, dtype)
+        weights = self.decode_as_packed(parts, shape, dtype)
         return weights[:, parts["order"].argsort()] if "order" in parts else weights.contiguous()
 
-    def linear(
-        self,
-        x: torch.Tensor,
-        parts: Parts,
-        shape: Shape,
-        bias: torch.Tensor | None,
-        max_multiprocessors: int | None = None,
-        live_rows: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        if "order" in parts:
-            x = x.index_select(1, parts["order"])
-        kernels, rows = kernels_for(x.device, x.dtype), len(x)
-        # cuBLAS cannot be capped.
-        if kernels is not None and rows and (rows <= MOST_FUSED_ROWS or max_multiprocessors):
-            codes, scales = parts["codes"], parts["scales"]
-            return kernels.multiply(x, codes, scales, self.format, shape[0], bias, max_multiprocessors, live_rows)
-        y = torch.nn.functional.linear(x, self._decode_as_packed(parts, shape, x.dtype), bias)
-        return y if live_rows is None else zero_dead_rows(y, live_rows)
-
-    def _decode_as_packed(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    def decode_as_packed(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         codes, scales = parts["codes"], parts["scales"]
         kernels = kernels_for(codes.device, dtype)
         if codes.is_cpu:  # A merge or a save decodes them where they lie in the cache.
@@ -91,23 +70,33 @@ class MarlinEncoding:
         return weights if weights.shape == shape else weights[: shape[0], : shape[1]]
 
 
+def marlin_product(
+    encoding: MarlinEncoding,
+    x: torch.Tensor,
+    parts: Parts,
+    shape: Shape,
+    bias: torch.Tensor | None,
+    max_multiprocessors: int | None = None,
+    live_rows: torch.Tensor | None = None,
+) -> torch.Tensor:
+    if "order" in parts:
+        x = x.index_select(1, parts["order"])
+    kernels, rows = kernels_for(x.device, x.dtype), len(x)
+    # cuBLAS cannot be capped.
+    if kernels is not None and rows and (rows <= MOST_FUSED_ROWS or max_multiprocessors):
+        codes, scales = parts["codes"], parts["scales"]
+        return kernels.multiply(x, codes, scales, encoding.format, shape[0], bias, max_multiprocessors, live_rows)
+    y = torch.nn.functional.linear(x, encoding.decode_as_packed(parts, shape, x.dtype), bias)
+    return y if live_rows is None else zero_dead_rows(y, live_rows)
+
+
 def zero_dead_rows(y: torch.Tensor, live_rows: torch.Tensor) -> torch.Tensor:
     return y.masked_fill_((torch.arange(len(y), device=y.device) >= live_rows.view(()))[:, None], 0)
 
 
 @functools.cache
-def kernels_for(device: torch.device, dtype: torch.dtype) -> "Marlin | None":
+def kernels_for(device: torch.device, dtype: torch.dtype) -> Marlin | None:
     """None means the torch reference."""
-
-    def obstacle() -> str | None:
-        if torch.cuda.get_device_capability(device) < (8, 0):
-            return "the kernels need an RTX 30 card or newer"
-        return None if dtype in _KERNEL_DTYPES else "the kernels compute in fp16 and bf16 only"
-
-    return kernels_or_none("int4 and int8 layers", device, _load_kernels, obstacle)
-
-
-def _load_kernels(index: int, cache: Path) -> "Marlin":
-    from ...kernels.marlin import marlin_on
-
-    return marlin_on(index, cache)
+    obstacle = None if dtype in HALF_TYPES else "the kernels compute in fp16 and bf16 only"
+    obstacle = obstacle if is_nvidia(device, (8, 0)) else "the kernels need an RTX 30 card or newer"
+    return kernels_or_none(Marlin, "int4 and int8 layers", device, obstacle)

@@ -1,35 +1,50 @@
-"""Chooses between an encoding's kernels and its torch reference."""
+"""Loads a set of CUDA kernels on a device, or logs why their torch reference must serve."""
 
 import functools
 import logging
 from collections.abc import Callable
-from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from ...kernels.nvrtc import CompileError
-from ..cache_folder import cache_folder
+from ...kernels.low_rank.launcher import LowRank
+from ...kernels.runtime.launch import Card
+from ...kernels.runtime.nvrtc import CompileError
+from ..base.cache_folder import cache_folder
 
 logger = logging.getLogger(__name__)
 
 Kernels = TypeVar("Kernels")
 
+HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+def is_nvidia(device: torch.device, since: tuple[int, int] = (0, 0)) -> bool:
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= since
+
 
 def kernels_or_none(
-    users: str, device: torch.device, load: Callable[[int, Path], Kernels], obstacle: Callable[[], str | None]
+    launcher: Callable[[Card], Kernels], users: str, device: torch.device, obstacle: str | None = None
 ) -> Kernels | None:
-    """`obstacle` names what keeps an NVIDIA card from these kernels. The cause of a None is logged once."""
-    cause = obstacle() if device.type == "cuda" and torch.version.hip is None else "the kernels need an NVIDIA GPU"
-    if cause is None:
-        try:
-            return load(device.index, cache_folder() / "kernels")
-        except (CompileError, ImportError, OSError) as error:
-            cause = str(error)
-    _say_once(users, device, cause)
-    return None
+    """`obstacle` is what keeps an NVIDIA card from these kernels. The cause of a None is logged once."""
+    kernels: Kernels | None = _loaded(
+        launcher, users, device, obstacle if is_nvidia(device) else "the kernels need an NVIDIA GPU"
+    )
+    return kernels
 
 
 @functools.cache
-def _say_once(users: str, device: torch.device, cause: str) -> None:
-    logger.warning("Spillway: %s on %s use the slower torch reference: %s.", users, device, cause)
+def low_rank_kernels(device: torch.device, dtype: torch.dtype) -> LowRank | None:
+    """They add plain LoRAs to a weight. Without them ComfyUI's own code does, so an old card needs no warning."""
+    return kernels_or_none(LowRank, "LoRAs", device) if dtype in HALF_TYPES and is_nvidia(device, (8, 0)) else None
+
+
+@functools.cache
+def _loaded(launcher: Callable[[Card], Any], users: str, device: torch.device, obstacle: str | None) -> Any:
+    if obstacle is None:
+        try:
+            return launcher(Card(device.index, cache_folder() / "kernels"))
+        except (CompileError, ImportError, OSError) as error:
+            obstacle = str(error)
+    logger.warning("Spillway: %s on %s use the slower torch reference: %s.", users, device, obstacle)
+    return None

@@ -44,7 +44,7 @@ def _weight(layer: torch.nn.Module) -> torch.Tensor:
 
 
 def _is_linear(module: torch.nn.Module) -> bool:
-    """By its attributes, since hosts have linears that are not torch's."""
+    """Told by its attributes, since applications have linears that are not torch's."""
     weight = module._parameters.get("weight")
     features = getattr(module, "out_features", None), getattr(module, "in_features", None)
     return weight is not None and weight.is_floating_point() and weight.shape == features

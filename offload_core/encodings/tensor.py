@@ -5,68 +5,76 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..file_map import require_sound
-from ..recipe import Patch, Recipe
-from ..subclassing import ALIASING_OPS, ServesCopies, keep_exposed, mark_as_parameter, written_tensors
-from .base import Encoding, Parts, Shape
+from ..base.layout import Layout
+from ..base.subclassing import ALIASING_OPS, ServesCopies, keep_exposed, mark_as_parameter, written_tensors
+from ..files.file_map import require_sound
+from ..weights.form import Storage, WeightForm, with_operands
+from ..weights.recipe import Patch, Recipe
+from ..weights.source import Source
+from .base import Encoding, Parts, Product, Shape, decoded_product
 
 _OPERAND = "operand_"
 _CANNOT_BE_CHANGED = "A quantized weight cannot be changed in place. Change it before quantizing."
 
 
-class Form(NamedTuple):
+class Spec(NamedTuple):
+    """All of an `EncodedWeight` but its tensors."""
+
     encoding: Encoding
     encoded_shape: Shape
     dtype: torch.dtype
+    product: Product
     patch: Patch | None = None
 
 
 class EncodedWeight(ServesCopies):
-    form: Form
+    spec: Spec
     parts: dict[str, torch.Tensor]  # The encoding's, and then the patch's operands.
 
     @staticmethod
-    def __new__(cls: Any, form: Form, parts: Parts) -> "EncodedWeight":
-        shape, device = (form.patch and form.patch.shape) or form.encoded_shape, next(iter(parts.values())).device
-        weight: EncodedWeight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=form.dtype, device=device)
-        weight.__dict__.update(parts, form=form, parts=dict(parts), _device=device)
+    def __new__(cls: Any, spec: Spec, parts: Parts) -> "EncodedWeight":
+        shape, device = (spec.patch and spec.patch.shape) or spec.encoded_shape, next(iter(parts.values())).device
+        weight: EncodedWeight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=spec.dtype, device=device)
+        weight.__dict__.update(parts, spec=spec, parts=dict(parts), _device=device)
         return weight
 
-    def __tensor_flatten__(self) -> tuple[list[str], Form]:
-        return list(self.parts), self.form
+    def __tensor_flatten__(self) -> tuple[list[str], Spec]:
+        return list(self.parts), self.spec
 
     @staticmethod
-    def __tensor_unflatten__(parts: Parts, form: Form, *_: Any) -> "EncodedWeight":
-        return EncodedWeight(form, parts)
+    def __tensor_unflatten__(parts: Parts, spec: Spec, *_: Any) -> "EncodedWeight":
+        return EncodedWeight(spec, parts)
 
     # Layers read these at every call, and torch's own would each pass through __torch_function__.
     device = property(lambda self: self._device)
-    dtype = property(lambda self: self.form.dtype)
+    dtype = property(lambda self: self.spec.dtype)
 
     def as_parameter(self) -> "EncodedWeight":
         mark_as_parameter(self)
         return self
 
     def following(self, recipe: Recipe) -> "EncodedWeight":
+        """The same weight, which decodes to the recipe's type and carries its patch."""
         operands = {
             f"{_OPERAND}{index}": each for index, each in enumerate(recipe.patch.operands if recipe.patch else ())
         }
         return EncodedWeight(
-            self.form._replace(dtype=recipe.dtype or self.dtype, patch=recipe.patch), self.parts | operands
+            self.spec._replace(dtype=recipe.dtype or self.dtype, patch=recipe.patch), self.parts | operands
         )
 
-    def scratch_bytes(self, device: torch.device) -> int:
-        return self.form.encoding.scratch_bytes(self.form.encoded_shape, self.dtype, device)
+    @property
+    def weight_storage(self) -> Storage:
+        return _Quantized(self.spec.encoding.name)
 
     def decoded(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        encoding, shape, own_dtype, patch = self.form
+        encoding, shape, own_dtype, _, patch = self.spec
         with torch.no_grad():
             values = encoding.decode(self.parts, shape, dtype or own_dtype)
             return values if patch is None else patch.apply(values, self._operands())
 
     def checked_rows(self, x: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor | None]:
         """A linear's input as a matrix, and its bias, in the type to compute in. The kernels trust both."""
-        outputs, inputs = self.form.encoded_shape
+        outputs, inputs = self.spec.encoded_shape
         if x.shape[-1:] != (inputs,):
             raise ValueError(f"This layer takes {inputs} inputs, and was given a tensor of shape {tuple(x.shape)}.")
         if not x.is_floating_point():
@@ -99,7 +107,7 @@ class EncodedWeight(ServesCopies):
             return decomposed
         base, *rest = args
         with torch.inference_mode(base.is_inference()), torch.no_grad():
-            return cls(base.form, base.parts) if func in ALIASING_OPS else func(base.decoded(), *rest, **kwargs)
+            return cls(base.spec, base.parts) if func in ALIASING_OPS else func(base.decoded(), *rest, **kwargs)
 
     def _operands(self) -> list[torch.Tensor]:
         return [part for name, part in self.parts.items() if name.startswith(_OPERAND)]
@@ -116,18 +124,33 @@ class EncodedWeight(ServesCopies):
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         require_sound(self.parts.values())
-        return _parameter(self.form, {name: part.clone() for name, part in self.parts.items()})
+        return _parameter(self.spec, {name: part.clone() for name, part in self.parts.items()})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         require_sound(self.parts.values())
-        return super().__reduce_ex__(protocol) if self.form.patch else (_parameter, (self.form, self.parts))
+        return super().__reduce_ex__(protocol) if self.spec.patch else (_parameter, (self.spec, self.parts))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"EncodedWeight({self.form.encoding}, {tuple(self.shape)}, {self.dtype}, {self.device})"
+        return f"EncodedWeight({self.spec.encoding}, {tuple(self.shape)}, {self.dtype}, {self.device})"
 
 
-def _parameter(form: Form, parts: Parts) -> EncodedWeight:
-    return EncodedWeight(form, parts).as_parameter()
+class _Quantized(Storage):
+    """The weight stays encoded wherever it is, and carries its recipe to the layer."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def form(self, stored: Any, source: Source, recipe: Recipe, device: torch.device) -> WeightForm:
+        following = stored.following(recipe)
+        layout, (encoding, shape, dtype, *_) = Layout([following]), following.spec
+        scratch_bytes = recipe.scratch_bytes + encoding.scratch_bytes(shape, dtype, device)
+        return WeightForm(
+            with_operands(source, [], recipe)[0], layout, layout, layout, scratch_bytes, stored.requires_grad
+        )
+
+
+def _parameter(spec: Spec, parts: Parts) -> EncodedWeight:
+    return EncodedWeight(spec, parts).as_parameter()
 
 
 def needs_gradient(*tensors: torch.Tensor | None) -> bool:
@@ -142,14 +165,11 @@ def _compute_dtype(x: torch.Tensor) -> torch.dtype:
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     if not isinstance(weight, EncodedWeight) or isinstance(input, EncodedWeight):
         return torch.nn.functional.linear(input, weight, bias)
-    encoding, shape, _, patch = weight.form
+    encoding, shape, _, product, patch = weight.spec
     if patch is not None and patch.branch is None:
         return torch.nn.functional.linear(input, weight.decoded(_compute_dtype(input)), bias)
     x, bias = weight.checked_rows(input, bias)
-    if needs_gradient(x, bias):
-        y = torch.nn.functional.linear(x, encoding.decode(weight.parts, shape, x.dtype), bias)
-    else:
-        y = encoding.linear(x, weight.parts, shape, bias)
+    y = (decoded_product if needs_gradient(x, bias) else product)(encoding, x, weight.parts, shape, bias)
     if patch is not None and patch.branch is not None:
         patch.branch(x, y, weight._operands())
     return y.view(*input.shape[:-1], shape[0])

@@ -1,1 +1,1 @@
-"""Pure functions with one aim: streamed bytes are even over compute time."""
+"""Pure functions from sizes and times to a plan. Their aim is to spread the streamed bytes evenly over the compute."""

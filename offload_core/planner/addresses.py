@@ -1,4 +1,4 @@
-"""The order of a VBAR, which decides who stays resident under any budget."""
+"""Orders a model's weights in its VBAR. Under any budget, the residents are a prefix of that order."""
 
 import heapq
 import re

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..sizes import align_up
+from ..base.sizes import align_up
 from .split import Demand, choose_split
 from .step_model import Profile, predict_step_seconds
 

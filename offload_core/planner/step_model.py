@@ -28,7 +28,7 @@ class Profile:
         return sum(use.seconds_before + use.seconds_held for use in self.uses)
 
     def within(self, step_seconds: float) -> "Profile":
-        """Timing each layer slows a step that Python limits. Its real compute is no longer than a plain step."""
+        """Scaled down to a step of this length. Timing each layer slows a step that Python limits."""
         if self.compute_seconds <= step_seconds:
             return self
         scale = step_seconds / self.compute_seconds

@@ -1,4 +1,4 @@
-"""Where each streamed weight waits between steps."""
+"""Chooses where each streamed weight waits between steps: in locked RAM, in the page cache or on disk."""
 
 from collections.abc import Sequence
 from enum import Enum, auto

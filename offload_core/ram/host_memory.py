@@ -1,4 +1,4 @@
-"""Gives each weight its route to the link, within the model's share of RAM."""
+"""Copies weights from the host to the device, each by its route, within the model's share of RAM."""
 
 import contextlib
 import math
@@ -10,15 +10,16 @@ from typing import NamedTuple
 
 import torch
 
-from ..arbiter import Priority
 from ..backends import Backend
 from ..backends.base import Event, Piece, Transfer
-from ..layout import Layout
+from ..base.layout import Layout
+from ..base.priority import Priority
+from ..base.system_ram import anonymous_pages
 from ..planner.tiers import Streamed, Tier, choose_tiers
-from ..source import Source
-from ..weight import Weight
+from ..weights.source import Source
+from ..weights.weight import Weight
 from . import gil, pressure
-from .locked_pages import LockedPages, Tally, anonymous_pages
+from .locked_pages import LockedPages, Tally
 from .locker import Locker, Locks, locked_size
 from .share import RamShare, Room
 from .stager import Stager
@@ -63,10 +64,10 @@ class HostMemory:
     def restrict(self, locking: bool, overlap: bool) -> None:
         """Call before the first step.
 
-        Without `locking` no memory is registered or pinned. Without `overlap` no copy runs beside compute.
+        Without `locking` no RAM is page-locked. Without `overlap` no copy runs beside compute.
         """
         self._may_lock &= locking
-        self._locks.may_pin &= locking
+        self._locks.may_lock &= locking
         self._overlaps &= overlap
 
     @property
@@ -76,7 +77,7 @@ class HostMemory:
     @property
     def private_bytes(self) -> int:
         """The weights that have no file behind them."""
-        return sum(weight.origin.private_bytes for weight in self.weights if weight.is_private)
+        return sum(weight.source.private_bytes for weight in self.weights if weight.is_private)
 
     @property
     def _staging_bytes(self) -> int:
@@ -87,7 +88,7 @@ class HostMemory:
         return self._stager is not None or Tier.LOCKED in self._tiers.values()
 
     def room(self) -> Room:
-        return self.share.room(sum(weight.wire.nbytes for weight in self.weights), self.private_bytes)
+        return self.share.room(sum(weight.form.wire.nbytes for weight in self.weights), self.private_bytes)
 
     def spare_bytes(self) -> int:
         """What more may be locked, beside all that the plan locks. Safe from any thread."""
@@ -95,13 +96,13 @@ class HostMemory:
         return self.room().lockable_bytes - sum(map(locked_size, planned))
 
     def own_copy(self, name: str, tensor: torch.Tensor) -> Weight:
-        """In pages that are locked where they are, so that streaming needs no second copy. It counts as private."""
+        """Copy a tensor into page-locked RAM, from which it streams with no second copy. It counts as private."""
         (part,) = Layout([torch.empty_like(tensor, device="meta")]).parts
         pages, locked = anonymous_pages(max(1, part.nbytes)), LockedPages(self._backend, Tally())
-        is_locked = self._may_lock and self._locks.pin(locked, pages)
+        is_locked = self._may_lock and self._locks.lock_private(locked, pages)
         with torch.inference_mode(False):
             weight = Weight(name, part.view(pages).copy_(tensor.detach()), self._backend.device)
-        weight.origin.locked = locked if is_locked else None
+        weight.source.locked = locked if is_locked else None
         return weight
 
     def staged_bytes(self) -> int:
@@ -114,7 +115,7 @@ class HostMemory:
 
     def keeps_in_ram(self, weight: Weight) -> bool:
         """Safe from any thread."""
-        source = weight.sources[0]
+        source = weight.form.sources[0]
         return self._tiers.get(source, Tier.DISK) is not Tier.DISK or 2 * source.private_bytes > source.nbytes
 
     def prepare(self, traffic: Traffic) -> None:
@@ -151,24 +152,28 @@ class HostMemory:
     def is_ready(self, weight: Weight) -> bool:
         """Whether `send` would not wait for a reader."""
         stager = self._stager
-        return stager is None or all(self._locker.pieces(each) or stager.is_ready(each) for each in weight.sources)
+        return stager is None or all(self._locker.pieces(each) or stager.is_ready(each) for each in weight.form.sources)
 
     def send(self, weight: Weight, target: torch.Tensor, after: Sequence[Event], timed: bool) -> Transfer:
         """Enqueue the copy of a weight's wire into device memory."""
         if self._overlaps:
             return self._enqueue(weight, target, after, timed)
-        transfer = self._enqueue(weight, target, [*after, self._backend.mark()], timed)
+        transfer = self._enqueue(weight, target, [*after, self._backend.record_event()], timed)
         transfer.finished.synchronize()
         return transfer
 
     def _enqueue(self, weight: Weight, target: torch.Tensor, after: Sequence[Event], timed: bool) -> Transfer:
         self._backend.push_range(weight.copy_label)
         try:
-            if self._stager is None and len(weight.sources) == 1 and (locked := self._locker.pieces(weight.sources[0])):
+            if (
+                self._stager is None
+                and len(weight.form.sources) == 1
+                and (locked := self._locker.pieces(weight.form.sources[0]))
+            ):
                 return self._backend.copy(target, locked, after, timed)
             transfers: list[Transfer] = []
             unstaged: list[Piece] = []
-            for source in weight.sources:
+            for source in weight.form.sources:
                 locked = self._locker.pieces(source)
                 if locked is None and self._stager is not None:
                     transfers += self._stager.send(source, target, () if transfers else after, timed)

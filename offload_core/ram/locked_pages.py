@@ -1,8 +1,6 @@
-"""Host bytes that the device can copy from without the CPU: in the file's own map, or in pinned memory."""
+"""Page-locked host memory, from which CUDA copies without the CPU: a file's mapped pages, or private ones."""
 
-import contextlib
 import mmap
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -10,8 +8,8 @@ from collections.abc import Callable
 import torch
 
 from ..backends import Backend
-from ..file_map import FileSpan, leave_working_set, reading
-from ..sizes import align_up
+from ..base.sizes import align_up
+from ..files.file_map import FileSpan, leave_working_set, reading
 
 PAGE = mmap.PAGESIZE
 
@@ -20,7 +18,7 @@ _tallies_lock = threading.Lock()
 
 
 class Tally:
-    """What one model has locked. Workers and finalizers change it, so each change is one dictionary operation."""
+    """Counts the bytes that one model has locked. Any thread may change it, so each change is one dict operation."""
 
     def __init__(self) -> None:
         self._ranges: dict[object, tuple[int, bool]] = {}
@@ -74,7 +72,7 @@ class LockedPages:
             raise OSError("the driver refused")
         return view.data[start:end]
 
-    def pin(self, pages: torch.Tensor) -> bool:
+    def lock_private(self, pages: torch.Tensor) -> bool:
         """Lock what `anonymous_pages` gave. False means that the driver refused."""
         return self._register(pages, pages.numel(), in_file=False)
 
@@ -85,18 +83,6 @@ class LockedPages:
         self._undo.append(self._tally.add(nbytes, in_file))
         self._undo.append(lambda: backend.unregister(pages.data_ptr()))
         return True
-
-
-def anonymous_pages(nbytes: int) -> torch.Tensor:
-    """Whole pages that go back to the system with their tensor. torch's pinned pool rounds up and keeps them."""
-    if sys.platform == "linux":
-        pages = mmap.mmap(-1, align_up(nbytes, PAGE), flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # Some kernels have no huge pages.
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    else:
-        pages = mmap.mmap(-1, align_up(nbytes, PAGE))
-    with torch.inference_mode(False):
-        return torch.frombuffer(pages, dtype=torch.uint8)
 
 
 def _run_all(actions: list[Callable[[], object]]) -> None:

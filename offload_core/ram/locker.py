@@ -1,4 +1,4 @@
-"""The `direct` and `pinned` routes: locks streamed weights on worker threads, behind the first step."""
+"""The `direct` and `pinned` routes: worker threads page-lock the streamed weights while the first step runs."""
 
 import contextlib
 import ctypes
@@ -14,46 +14,47 @@ import torch
 
 from ..backends import Backend
 from ..backends.base import Piece
-from ..errors import CheckpointError
-from ..file_map import FileSpan
-from ..sizes import KIB
-from ..source import Source
-from .locked_pages import PAGE, LockedPages, Tally, anonymous_pages
+from ..base.errors import CheckpointError
+from ..base.sizes import KIB
+from ..base.system_ram import anonymous_pages
+from ..files.file_map import FileSpan
+from ..weights.source import Source
+from .locked_pages import PAGE, LockedPages, Tally
 
 logger = logging.getLogger(__name__)
 
-# Smaller tensors, such as scales, are pinned together and cross in one copy.
+# Smaller tensors, such as scales, are locked together and cross in one copy.
 _SMALLEST_DIRECT = 32 * KIB
 _WORKERS = min(8, max(2, (os.cpu_count() or 1) // 2))
 
 
 def locked_size(source: Source) -> int:
-    """The most that it takes: each piece may begin and end part of the way through a page."""
+    """The most RAM that locking it takes: each piece may begin and end part of the way through a page."""
     return source.nbytes + 2 * PAGE * len(source.pieces)
 
 
 class _Locked(NamedTuple):
     pages: LockedPages
     pieces: list[Piece]
-    stands_in: bool  # Whether it holds a pinned copy only because `direct` was refused.
+    stands_in: bool  # Whether it holds a private copy only because `direct` was refused.
 
 
 class Locks:
-    """The workers' half: what the driver has allowed so far. It leads to no model, so a job keeps none alive."""
+    """Locks sources on worker threads, and remembers what the driver refused. It keeps no model alive."""
 
     def __init__(self, backend: Backend, allow_direct: bool) -> None:
         self.backend = backend
         self.tally = Tally()
-        self.may_pin = True  # False if the user has forbidden it.
+        self.may_lock = True  # False if the user has forbidden it.
         self.allow_direct = allow_direct
-        self.allow_pinned = True
+        self.allow_copies = True
         self.refused_span: FileSpan | None = None  # Where `direct` was refused, until it is accepted again.
         self.direct_works = False
         self._first_refusal = iter([True])  # Of all the workers that are refused together, one gets this.
         self._first_direct_refusal = iter([True])
 
-    def pin(self, locked: LockedPages, pages: torch.Tensor) -> bool:
-        return self.may_pin and (locked.pin(pages) or self._refuse_pins())
+    def lock_private(self, locked: LockedPages, pages: torch.Tensor) -> bool:
+        return self.may_lock and (locked.lock_private(pages) or self._note_refusal())
 
     def accepts_direct_again(self) -> bool:
         """Ask the driver for one page of what it refused."""
@@ -96,19 +97,21 @@ class Locks:
         except OSError:
             self.direct_works, self.refused_span = False, span
             if next(self._first_direct_refusal, False):
-                logger.info("Spillway: the driver will not read the model's file in place, so pinned copies are used.")
+                logger.info(
+                    "Spillway: the driver will not read the model's file in place, so it takes the pinned route."
+                )
             return None
         self.direct_works = self.refused_span is None
         return None if data is None else Piece(piece.offset, data)
 
     def _copied(self, locked: LockedPages, parts: Sequence[tuple[Piece, FileSpan | None]]) -> Piece | None:
-        if not self.allow_pinned:
+        if not self.allow_copies:
             return None
         start, nbytes = parts[0][0].offset, parts[-1][0].offset + parts[-1][0].data.numel() - parts[0][0].offset
         try:
             pages = anonymous_pages(nbytes)
         except OSError:
-            self._refuse_pins()
+            self._note_refusal()
             return None
         for (offset, data), span in parts:
             target = pages[offset - start : offset - start + data.numel()]
@@ -116,16 +119,18 @@ class Locks:
                 ctypes.memmove(target.data_ptr(), data.data_ptr(), data.numel())
             else:
                 span.file_map.read_into(span.offset, target.numpy().data, data.numel())
-        return Piece(start, pages[:nbytes]) if self.pin(locked, pages) else None
+        return Piece(start, pages[:nbytes]) if self.lock_private(locked, pages) else None
 
-    def _refuse_pins(self) -> bool:
-        self.allow_pinned = False
+    def _note_refusal(self) -> bool:
+        self.allow_copies = False
         if next(self._first_refusal, False):
-            logger.warning("Spillway: no more memory can be pinned, so the remaining weights stream more slowly.")
+            logger.warning("Spillway: no more RAM can be locked, so the remaining weights stream more slowly.")
         return False
 
 
 class Locker:
+    """Starts and cancels the jobs that lock and unlock sources."""
+
     def __init__(self, locks: Locks) -> None:
         self._locks = locks
         self._wanted: Collection[Source] = ()
@@ -160,7 +165,7 @@ class Locker:
             # Until those pages are unlocked, the budget has no room for these.
             self._unlocking = [job for job in self._unlocking if not job.done()]
             if not self._unlocking:
-                # Locking in place is faster than staging, so it runs ahead. Making pinned copies is slower.
+                # Locking in place is faster than staging, so it runs ahead. Making locked copies is slower.
                 for each in self._wanted if self._locks.direct_works else [source]:
                     if each not in self._jobs:
                         self._jobs[each] = self._workers.submit(self._locks.lock, each)
@@ -178,9 +183,9 @@ class Locker:
         self._jobs = {source: job for source, job in self._jobs.items() if not job.cancel()}
 
     def forget_refusals(self) -> None:
-        """Whoever held the pinned memory may have let go of it by the next run."""
+        """Try again at the next run, by when others may have unlocked their memory."""
         self._jobs = {source: job for source, job in self._jobs.items() if not job.done() or job.result()}
-        self._locks.allow_pinned = True
+        self._locks.allow_copies = True
 
     def finish_locking(self) -> None:
         wait(self._jobs.values())

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
-from ..arbiter import Priority
+from ..base.priority import Priority
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +39,7 @@ def watch(holder: Holder) -> None:
 
 
 def look(sparing: Holder | None = None) -> bool:
-    """Ask the holders now. Returns whether any is still to be watched.
-
-    A running model calls it too: it holds the device's lock, so the watcher reaches no other model meanwhile.
-    """
+    """Ask the idle holders to give back what the system needs. Returns whether any is still to be watched."""
     with _lock:
         for holder in [holder for holder in _holders if holder is not sparing]:
             try:
@@ -55,7 +52,7 @@ def look(sparing: Holder | None = None) -> bool:
 
 
 def displace(taker: Holder, lacking_bytes: Callable[[], int]) -> None:
-    """Equals keep what they have: taking turns would have them lock and unlock the same RAM at every switch."""
+    """Take locked RAM from models of lower priority. Equals keep theirs, or every switch would lock it again."""
     with _lock:
         for holder in sorted(_holders, key=lambda each: each.priority):
             if holder.priority < taker.priority and lacking_bytes() > 0:

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..sizes import AUTO, GIB, MIB, Size
-from ..system_ram import Ram, system_ram
+from ..base.sizes import AUTO, MIB, Size
+from ..base.system_ram import Ram, headroom, system_ram
 from .locked_pages import Tally, locked_by_all_models
 from .stager import SMALLEST_RING
 
@@ -16,10 +16,10 @@ _LARGEST_STAGING = 512 * MIB
 _STAGING_UNDER_PRESSURE = 64 * MIB
 
 
-class HostRam(NamedTuple):
+class ApplicationRam(NamedTuple):
     """What the application around the engine claims."""
 
-    pinned_bytes: int = 0  # These count against the system's one limit.
+    locked_bytes: int = 0  # These count against the system's one limit.
     wanted_free_bytes: int = 0  # With less available, it starts to drop its own caches.
 
 
@@ -31,27 +31,22 @@ class Room(NamedTuple):
     holds_private: bool  # Whether the weights that have no file may stay in RAM.
 
 
-def headroom(total_bytes: int) -> int:
-    """What is left to the system and to the rest of this process."""
-    return min(max(2 * GIB, total_bytes // 10), total_bytes // 4)
-
-
 def unlocked_available(ram: Ram) -> int:
-    """Linux goes on counting a file's locked pages as cache that it could reclaim."""
+    """The available RAM, less a file's locked pages, which Linux goes on counting as reclaimable."""
     return ram.available - (locked_by_all_models(in_files_only=True) if sys.platform == "linux" else 0)
 
 
 class RamShare:
     def __init__(self, tally: Tally) -> None:
         self.budget: Size = AUTO
-        self.host_ram: Callable[[], HostRam] = HostRam
+        self.application_ram: Callable[[], ApplicationRam] = ApplicationRam
         self.allowed_bytes = 0
         self._tally = tally
         self._usable: int | None = None
 
     def room(self, model_bytes: int, private_bytes: int) -> Room:
-        ram, locked, host = system_ram(), self._tally.nbytes(), self.host_ram()
-        margin = max(headroom(ram.total), host.wanted_free_bytes + headroom(ram.total) // 2)
+        ram, locked, application = system_ram(), self._tally.nbytes(), self.application_ram()
+        margin = max(headroom(ram.total), application.wanted_free_bytes + headroom(ram.total) // 2)
         usable = unlocked_available(ram) + locked + private_bytes - margin
         # Available memory wanders, and following it would lock and unlock weights for nothing.
         if self._usable is None or abs(usable - self._usable) > headroom(ram.total) // 4:
@@ -61,24 +56,17 @@ class RamShare:
         allowed = min(cap, self._usable)
         staging = _staging_bytes(min(model_bytes, cap, max(allowed, 4 * _STAGING_UNDER_PRESSURE)))
         self.allowed_bytes = max(allowed, staging)
-        unpinned = int(ram.total * LOCKABLE_SHARE) - (locked_by_all_models() - locked) - host.pinned_bytes
+        lockable = int(ram.total * LOCKABLE_SHARE) - (locked_by_all_models() - locked) - application.locked_bytes
         return Room(
             staging_bytes=staging,
-            lockable_bytes=min(allowed - private_bytes, unpinned) - staging,
+            lockable_bytes=min(allowed - private_bytes, lockable) - staging,
             budgeted_bytes=cap - private_bytes - staging,
             ram_bytes=self._usable - private_bytes - staging,
             holds_private=private_bytes + staging <= allowed,
         )
 
 
-def fits_in_ram(nbytes: int, budget: Size = AUTO) -> bool:
-    """Whether a model's weights may be brought into RAM, where they are not yet."""
-    ram = system_ram()
-    cap = budget.resolve(ram.total)
-    return nbytes <= ram.available - headroom(ram.total) and (cap is None or nbytes <= cap)
-
-
 def _staging_bytes(whole: int) -> int:
-    """Up to a quarter of the whole. Powers of two keep the ring from being remade whenever that drifts."""
+    """The staging ring's size: up to a quarter of the whole. Powers of two keep it from changing often."""
     quarter = min(_LARGEST_STAGING, whole // 4)
     return 1 << (quarter.bit_length() - 1) if quarter >= SMALLEST_RING else 0

@@ -1,4 +1,4 @@
-"""The `staged` route: reader threads fill a small pinned ring ahead of the copy stream."""
+"""The `staged` route: reader threads fill a small ring of page-locked buffers ahead of the copy stream."""
 
 import itertools
 import os
@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 
 from ..backends.base import Event, Transfer
-from ..sizes import KIB, MIB
-from ..source import Source
+from ..base.sizes import KIB, MIB
+from ..weights.source import Source
 from .locker import Locks
 from .staging_slot import Chunk, StagingSlot, cut_into_chunks
 
@@ -33,7 +33,7 @@ class _Read(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Turn:
+class _Send:
     """One coming send of a source. `reads` are of its first chunks."""
 
     source: Source
@@ -58,7 +58,7 @@ class Stager:
         # Reading ahead leaves these free: for a weight out of turn, and so that a slot's copy has time to finish.
         self._spare_slots = len(self._free) // 4
         self._chunks: dict[Source, list[Chunk]] = {}
-        self._turns: list[_Turn] = []
+        self._sends: list[_Send] = []
         self._repeating: Collection[Source] = ()
         self._uncached: Collection[Source] = ()
         self._in_order = False
@@ -68,32 +68,32 @@ class Stager:
     def follow(
         self, order: Sequence[Source], repeating: Collection[Source], uncached: Collection[Source], in_order: bool
     ) -> None:
-        """Take the coming sends. Unless `in_order`, their order is a guess, and a turn passed over may still come."""
+        """Take the coming sends. Unless `in_order`, their order is a guess, and a send passed over may still come."""
         self._repeating, self._uncached, self._in_order = repeating, uncached, in_order
         self._chunks = {source: self._chunks[source] for source in order if source in self._chunks}
-        begun = {turn.source: turn for turn in reversed(self._turns) if turn.reads}
-        turns = [begun.pop(source) if source in begun else self._new_turn(source) for source in order]
-        for turn in set(self._turns).difference(turns):
-            self._abandon(turn)
-        self._turns = turns
+        begun = {send.source: send for send in reversed(self._sends) if send.reads}
+        sends = [begun.pop(source) if source in begun else self._new_send(source) for source in order]
+        for send in set(self._sends).difference(sends):
+            self._abandon(send)
+        self._sends = sends
         self.read_ahead()
 
     def is_ready(self, source: Source) -> bool:
         """Whether `send` would not wait for a reader."""
-        turn = next((turn for turn in self._turns if turn.source is source), None)
-        return turn is None or (turn.started == len(turn.chunks) and all(read.job.done() for read in turn.reads))
+        send = next((send for send in self._sends if send.source is source), None)
+        return send is None or (send.started == len(send.chunks) and all(read.job.done() for read in send.reads))
 
     def send(self, source: Source, target: torch.Tensor, after: Sequence[Event], timed: bool) -> list[Transfer]:
         """Enqueue the copies a few chunks at a time, so a weight may be larger than the ring."""
-        turn = self._take_turn(source)
-        if any(read.job.done() and read.job.exception() for read in turn.reads):
-            self._abandon(turn)  # It may have failed a run ago, and the disk be back since.
+        send = self._take_send(source)
+        if any(read.job.done() and read.job.exception() for read in send.reads):
+            self._abandon(send)  # It may have failed a run ago, and the disk be back since.
         transfers: list[Transfer] = []
         try:
-            while turn.reads or turn.started < len(turn.chunks):
-                self._start_reads(turn, leaving=0)
+            while send.reads or send.started < len(send.chunks):
+                self._start_reads(send, leaving=0)
                 self.read_ahead()
-                batch = list(itertools.islice(turn.reads, self._spare_slots))
+                batch = list(itertools.islice(send.reads, self._spare_slots))
                 for read in reversed(batch):  # The last ends last, so this thread wakes once.
                     read.job.result()
                 pieces = [piece for read in batch for piece in read.slot.pieces(read.chunk)]
@@ -101,20 +101,20 @@ class Stager:
                 copied = self._backend.copies_so_far()
                 for read in batch:
                     read.slot.last_use = copied
-                    self._free.append(turn.reads.popleft().slot)
+                    self._free.append(send.reads.popleft().slot)
         finally:
-            self._abandon(turn)
+            self._abandon(send)
         return transfers
 
     def read_ahead(self) -> None:
         index = 0
-        while index < len(self._turns):
-            turn = self._turns[index]
-            if self._is_locked(turn.source):
-                self._abandon(self._turns.pop(index))
+        while index < len(self._sends):
+            send = self._sends[index]
+            if self._is_locked(send.source):
+                self._abandon(self._sends.pop(index))
                 continue
-            self._start_reads(turn, leaving=self._spare_slots)
-            if turn.started < len(turn.chunks):
+            self._start_reads(send, leaving=self._spare_slots)
+            if send.started < len(send.chunks):
                 return
             index += 1
 
@@ -124,37 +124,37 @@ class Stager:
         for slot in self._free:
             slot.close()
 
-    def _new_turn(self, source: Source) -> _Turn:
+    def _new_send(self, source: Source) -> _Send:
         if source not in self._chunks:
             self._chunks[source] = cut_into_chunks(source, self._slot_bytes)
-        return _Turn(source, self._chunks[source])
+        return _Send(source, self._chunks[source])
 
-    def _take_turn(self, source: Source) -> _Turn:
-        index = next((index for index, turn in enumerate(self._turns) if turn.source is source), None)
+    def _take_send(self, source: Source) -> _Send:
+        index = next((index for index, send in enumerate(self._sends) if send.source is source), None)
         if index is None:
-            return self._new_turn(source)
-        turn = self._turns.pop(index)
+            return self._new_send(source)
+        send = self._sends.pop(index)
         if self._in_order and index:
-            skipped, self._turns = self._turns[:index], self._turns[index:]
+            skipped, self._sends = self._sends[:index], self._sends[index:]
             for each in skipped:
                 self._abandon(each)
-            self._turns += skipped
+            self._sends += skipped
         if source in self._repeating:
-            self._turns.append(self._new_turn(source))
-        return turn
+            self._sends.append(self._new_send(source))
+        return send
 
-    def _start_reads(self, turn: _Turn, leaving: int) -> None:
-        source = turn.source
-        while turn.started < len(turn.chunks) and len(self._free) > leaving:
-            slot, chunk = self._free.popleft(), turn.chunks[turn.started]
+    def _start_reads(self, send: _Send, leaving: int) -> None:
+        source = send.source
+        while send.started < len(send.chunks) and len(self._free) > leaving:
+            slot, chunk = self._free.popleft(), send.chunks[send.started]
             job = self._readers.submit(slot.fill, chunk, source not in self._uncached, source.name, slot.last_use)
-            turn.reads.append(_Read(slot, chunk, job))
-            turn.started += 1
+            send.reads.append(_Read(slot, chunk, job))
+            send.started += 1
 
-    def _abandon(self, turn: _Turn) -> None:
-        turn.started = 0
-        while turn.reads:
-            slot, _, job = turn.reads.popleft()
+    def _abandon(self, send: _Send) -> None:
+        send.started = 0
+        while send.reads:
+            slot, _, job = send.reads.popleft()
             if not job.cancel():
                 slot.last_use = job.exception  # Waits for the reader, and does not raise.
             self._free.append(slot)

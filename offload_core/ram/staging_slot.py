@@ -1,4 +1,4 @@
-"""One pinned buffer of the `staged` route, and how a weight is cut to pass through such buffers."""
+"""One page-locked buffer of the `staged` route, and how a weight is cut to pass through such buffers."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 
 from ..backends.base import Piece
-from ..file_map import FileSpan
-from ..file_reads import SECTOR
-from ..sizes import align_up
-from ..source import Source
-from .locked_pages import LockedPages, anonymous_pages
+from ..base.sizes import align_up
+from ..base.system_ram import anonymous_pages
+from ..files.file_map import FileSpan
+from ..files.file_reads import SECTOR
+from ..weights.source import Source
+from .locked_pages import LockedPages
 from .locker import Locks
 
 
@@ -45,7 +46,7 @@ def cut_into_chunks(source: Source, slot_bytes: int) -> list[Chunk]:
 
 
 class StagingSlot:
-    """Its memory is made by its first reader, so that readers pin the ring in parallel and only if it is used."""
+    """Its first reader allocates it, so that the ring is locked in parallel, and only if it is used."""
 
     def __init__(self, locks: Locks, nbytes: int) -> None:
         self.last_use: Callable[[], object] = lambda: None  # Returns once the slot's last reader or copy has ended.
@@ -86,7 +87,7 @@ class StagingSlot:
         except OSError:
             return None
         pages[::SECTOR].zero_()  # Fault the pages in here, and not under the driver's lock.
-        self._locks.pin(self._locked, pages)  # If refused, it still serves, by slower copies.
+        self._locks.lock_private(self._locked, pages)  # If refused, it still serves, by slower copies.
         self._pages, self._view = pages, pages.numpy().data
         return pages
 

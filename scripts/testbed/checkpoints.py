@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 
-from spillway.offload_core.checkpoint import DTYPES
+from spillway.offload_core.files.checkpoint import DTYPES
 
 Shapes = dict[str, torch.Size]
 Tensors = Iterable[tuple[str, torch.Tensor]]

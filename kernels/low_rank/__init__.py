@@ -1,0 +1,1 @@
+"""Adding a LoRA to a weight."""

@@ -1,0 +1,1 @@
+"""Compiles CUDA sources with NVRTC, and launches the kernels."""

@@ -1,0 +1,1 @@
+"""From a file, or from another loader, to one of our patchers."""

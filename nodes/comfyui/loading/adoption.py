@@ -1,0 +1,74 @@
+"""Turns a clone of any loader's patcher into one of ours. It keeps its module, its patches and its identity."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..mixins import with_mixin
+from ..origin import Kind, Origin
+from ..running.capped import Capped, handles_its_own_weights
+from ..running.patcher import ORIGIN_KEY, SpillwayPatcher, refuse_compiled
+from ..running.sampling import add_sampling_wrappers
+from ..running.stock_files import files_named_by
+from ..running.stock_state import SHARED_BY_CLONES
+from ..running.text_encoder import override_encoder_methods
+from ..running.vae import override_vae_methods
+from .files import joined
+
+_ROOT = "_spillway_root"
+
+
+def origin_of(owner: Any, kind: Kind, name: str) -> Origin:
+    stock = kind.patcher_of(owner)
+    compute_dtype = owner.vae_dtype if kind is Kind.VAE else torch.float32 if kind is Kind.CLIP else None
+    methods = {Kind.CLIP: override_encoder_methods, Kind.VAE: override_vae_methods}.get(kind, _no_methods)
+    stock_class = next(each for each in type(stock).__mro__ if each.__module__ == "comfy.model_patcher")
+    return Origin(kind, name, stock_class, stock.is_dynamic(), compute_dtype, methods)
+
+
+def adopted(owner: Any, kind: Kind) -> Any:
+    """Return a clone of the owner's patcher, as one of ours. The engine takes the module when that is first loaded."""
+    stock = kind.patcher_of(owner)
+    clone = stock.clone()
+    if handles_its_own_weights(stock):
+        clone.__class__ = with_mixin(Capped, type(clone))
+        if kind is Kind.MODEL:
+            add_sampling_wrappers(clone)
+        return clone
+    refuse_compiled(stock)
+    paths = files_named_by(stock)
+    name = joined(Path(path).name for path in paths) or type(kind.network_of(stock.model)).__name__
+    origin = origin_of(owner, kind, name)._replace(is_adopted=True, paths=paths)
+    make_ours(clone, origin).parent = _root_for(stock, origin)
+    return clone
+
+
+def make_ours(patcher: Any, origin: Origin) -> SpillwayPatcher:
+    getattr(patcher.model, "dynamic_patchers", set()).discard(id(patcher))
+    is_stock_class = type(patcher) is origin.stock_class
+    patcher.__class__ = SpillwayPatcher if is_stock_class else with_mixin(SpillwayPatcher, type(patcher))
+    patcher.set_attachments(ORIGIN_KEY, origin)
+    if origin.kind is Kind.MODEL:
+        add_sampling_wrappers(patcher)
+    return patcher  # type: ignore[no-any-return]
+
+
+def _root_for(stock: Any, origin: Origin) -> SpillwayPatcher:
+    """A patcher of ours that lives as long as the loader's, to be the parent of our clones.
+
+    When a loaded clone is dropped, ComfyUI lists its parent in its place. Were that a stock one, nobody could ask for
+    our memory.
+    """
+    first = stock
+    while first.parent is not None and first.parent.model is stock.model:
+        first = first.parent
+    if _ROOT not in vars(first):
+        root = vars(first)[_ROOT] = SpillwayPatcher(stock.model, stock.load_device, stock.offload_device, stock.size)
+        root.__dict__.update({name: vars(stock)[name] for name in SHARED_BY_CLONES if name in vars(stock)})
+        root.set_attachments(ORIGIN_KEY, origin)
+    return vars(first)[_ROOT]  # type: ignore[no-any-return]
+
+
+def _no_methods(model: torch.nn.Module, dynamic: bool) -> list[Any]:
+    return []

@@ -1,0 +1,36 @@
+"""Gives a MODEL, CLIP or VAE the settings of a budget or priority node."""
+
+import dataclasses
+from typing import Any
+
+import comfy.model_patcher
+import comfy.sd
+
+from ..mixins import carry_over, recast
+from ..origin import Kind
+from ..running.capped import Capped, require_can_hold
+from ..running.text_encoder import offloaded_clip
+from ..running.vae import OffloadedVAE
+from ..settings import HasSettings
+from .adoption import adopted
+
+_KINDS = {comfy.model_patcher.ModelPatcher: Kind.MODEL, comfy.sd.CLIP: Kind.CLIP, comfy.sd.VAE: Kind.VAE}
+
+
+def with_settings(owner: Any, node_name: str, **changes: Any) -> Any:
+    """Return a clone that carries the settings. ComfyUI skips cached nodes, so they cannot act by side effect."""
+    kind = next((kind for stock_class, kind in _KINDS.items() if isinstance(owner, stock_class)), None)
+    if kind is None:
+        given = "nothing: the file that was loaded lacks that part" if owner is None else type(owner).__name__
+        raise TypeError(f"{node_name} takes one of ComfyUI's MODEL, CLIP or VAE objects, and was given {given}.")
+    if kind is Kind.VAE:
+        owner.throw_exception_if_invalid()
+    patcher = kind.patcher_of(owner)
+    clone: Any = patcher.clone() if isinstance(patcher, HasSettings) else adopted(owner, kind)  # type: ignore[attr-defined]
+    carry_over(patcher, clone)
+    clone.settings = dataclasses.replace(clone.settings, **changes)
+    if isinstance(clone, Capped):
+        require_can_hold(clone.settings, patcher, node_name)
+    if kind is Kind.MODEL:
+        return clone
+    return offloaded_clip(owner, clone) if kind is Kind.CLIP else recast(owner, OffloadedVAE, clone)

@@ -1,0 +1,170 @@
+"""Runs the stock loaders so that a model's weights stay in its file.
+
+Each function's further keywords are for the stock ones: ComfyUI passes them when it wants a model afresh.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+import comfy.sd
+import comfy.utils
+import torch
+
+from ....offload_core.facade import UNENCODED, CheckpointError, encoding_named, whole_of
+from ..mixins import recast
+from ..origin import Kind
+from ..progress import watched_by_comfyui
+from ..running.model import OffloadedModel
+from ..running.patcher import SpillwayPatcher
+from ..running.text_encoder import OffloadedCLIP, offloaded_clip
+from ..running.vae import OffloadedVAE
+from .adoption import make_ours, origin_of
+from .files import blaming, joined, read_model_file
+from .no_copy import finish_loading, loading_without_copies, missing_share
+from .quantizing import quantize_model
+
+Options = Mapping[str, Any]
+
+_HOST = torch.device("cpu")
+# Stock fills missing layers with zeros. Some files do lack a part, such as a vision tower, but never most.
+_MOST_MISSING = 0.5
+
+
+def clip_types() -> list[str]:
+    """Stock's `sdxl` is another name for its default."""
+    first, *others = (each.name.lower() for each in comfy.sd.CLIPType)
+    return [first, "sdxl", *others]
+
+
+def clip_type_named(name: str) -> Any:
+    if name not in clip_types():
+        raise ValueError(f"type: {name!r} is not one of {', '.join(clip_types())}.")
+    return getattr(comfy.sd.CLIPType, name.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
+
+
+def load_with_offload(
+    path: str,
+    name: str | None = None,
+    weights: str = UNENCODED,
+    device: torch.device | None = None,
+    options: Options | None = None,
+    **_: Any,
+) -> SpillwayPatcher:
+    name, checkpoint = name or Path(path).name, read_model_file(path)
+    with blaming(path, "a diffusion model", checkpoint.tensors), loading_without_copies():
+        stock = comfy.sd.load_diffusion_model_state_dict(
+            checkpoint.tensors, model_options=_placed(options, device), metadata=checkpoint.metadata
+        )
+    if stock is None:
+        raise CheckpointError(f"{path} is not a diffusion model that this ComfyUI knows.")
+    return _model(stock, name, weights, device, lambda **_: load_with_offload(path, name, weights, device, options))
+
+
+def load_clip_with_offload(
+    paths: Sequence[str],
+    name: str | None = None,
+    clip_type: Any = comfy.sd.CLIPType.STABLE_DIFFUSION,
+    weights: str = UNENCODED,
+    device: torch.device | None = None,
+    embeddings: Any = None,
+    options: Options | None = None,
+) -> OffloadedCLIP:
+    name, states = name or joined(Path(path).name for path in paths), []
+    # Choosing each shard of one encoder is choosing it once.
+    wholes = [str(whole_of(Path(path))) for path in paths]
+    for path in dict.fromkeys(wholes):
+        checkpoint = read_model_file(path)
+        states.append(comfy.utils.convert_old_quants(checkpoint.tensors, "", metadata=checkpoint.metadata)[0])
+    with blaming(name, "a text encoder", *states), loading_without_copies():
+        stock = comfy.sd.load_text_encoder_state_dicts(states, embeddings, clip_type, _placed(options, device))
+
+    def again(**_: Any) -> Any:
+        return load_clip_with_offload(paths, name, clip_type, weights, device, embeddings, options).patcher
+
+    return _clip(stock, name, weights, device, again)
+
+
+def load_checkpoint_with_offload(
+    path: str,
+    name: str | None = None,
+    weights: str = UNENCODED,
+    clip_weights: str = UNENCODED,
+    device: torch.device | None = None,
+    embeddings: Any = None,
+    options: Options | None = None,
+    clip_options: Options | None = None,
+    parts: Collection[Kind] = tuple(Kind),
+) -> tuple[Any, Any, Any]:
+    """As in stock, a part that the file lacks is None, or a VAE that refuses to run."""
+    name, checkpoint = name or Path(path).name, read_model_file(path)
+    with blaming(path, "a checkpoint", checkpoint.tensors), loading_without_copies():
+        loaded = comfy.sd.load_state_dict_guess_config(
+            checkpoint.tensors,
+            **{f"output_{kind.value}": kind in parts for kind in Kind},
+            embedding_directory=embeddings,
+            model_options=_placed(options, device),
+            te_model_options=_placed(clip_options, device),
+            metadata=checkpoint.metadata,
+        )
+    if loaded is None:
+        raise CheckpointError(f"{path} is not a checkpoint that this ComfyUI knows.")
+
+    def again(kind: Kind) -> tuple[Any, Any, Any]:
+        settings = name, weights, clip_weights, device, embeddings, options, clip_options
+        return load_checkpoint_with_offload(path, *settings, parts=[kind])
+
+    model, clip, vae = loaded[:3]
+    if model is not None:
+        model = _model(model, name, weights, device, lambda **_: again(Kind.MODEL)[0])
+    if clip is not None:
+        clip = _clip(clip, name, clip_weights, device, lambda **_: again(Kind.CLIP)[1].patcher)
+    if vae is not None and vae.first_stage_model is not None:
+        vae = _vae(vae, name, device, lambda **_: again(Kind.VAE)[2].patcher)
+    return model, clip, vae
+
+
+def _placed(options: Options | None, device: torch.device | None) -> dict[str, Any]:
+    # As text it equals no device, so a text encoder that runs on the CPU is not loaded as soon as it is built.
+    placed = {**(options or {}), "offload_device": _HOST, "initial_device": "cpu"}
+    return placed if device is None else {**placed, "load_device": device}
+
+
+def _model(
+    stock: Any, name: str, weights: str, device: torch.device | None, again: Callable[..., Any]
+) -> SpillwayPatcher:
+    return _taken_over(stock, Kind.MODEL, name, weights, device, again)
+
+
+def _clip(stock: Any, name: str, weights: str, device: torch.device | None, again: Callable[..., Any]) -> OffloadedCLIP:
+    return offloaded_clip(stock, _taken_over(stock, Kind.CLIP, name, weights, device, again))
+
+
+def _vae(stock: Any, name: str, device: torch.device | None, again: Callable[..., Any]) -> Any:
+    patcher = _taken_over(stock, Kind.VAE, name, UNENCODED, device, again)
+    stock.device = patcher.load_device
+    return recast(stock, OffloadedVAE, patcher)
+
+
+def _taken_over(
+    owner: Any, kind: Kind, name: str, weights: str, device: torch.device | None, again: Callable[..., Any]
+) -> SpillwayPatcher:
+    stock, (quantizing, packing, product) = kind.patcher_of(owner), encoding_named(weights)
+    model, origin = stock.model, origin_of(owner, kind, name)._replace(packing=packing)
+    if (missing := missing_share(model)) > _MOST_MISSING:
+        raise CheckpointError(
+            f"{name} lacks {missing:.0%} of the weights of the model that ComfyUI takes it for. "
+            "Check that it is the right file and, for a text encoder, the right type."
+        )
+    finish_loading(model, origin.dynamic, kind is Kind.MODEL and comfy.model_management.force_channels_last())
+    patcher = make_ours(stock, origin)
+    patcher.load_device, patcher.offload_device = device or stock.load_device, _HOST
+    patcher.cached_patcher_init = (again, ())
+    if quantizing is not None:
+        dtype = origin.compute_dtype or model.get_dtype_inference()
+        quantize_model(
+            kind.network_of(model), quantizing, product, dtype, patcher.load_device, name, watched_by_comfyui()
+        )
+    OffloadedModel(patcher, origin)
+    return patcher

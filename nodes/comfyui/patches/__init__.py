@@ -1,0 +1,1 @@
+"""LoRAs and other weight patches, with stock's arithmetic."""

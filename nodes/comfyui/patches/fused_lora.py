@@ -1,0 +1,105 @@
+"""Stock's sum of a weight and plain LoRAs, to the bit, in one pass over the weight where stock makes four.
+
+The last bits of stock's product are cuBLAS's. So the kernel is used for a shape only once it has matched stock there.
+"""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from comfy.quant_ops import QuantizedTensor
+from comfy.weight_adapter import LoRAAdapter
+
+from ....offload_core.facade import LowRank, is_plain, low_rank_kernels
+from .calculation import Calculation
+from .low_rank import WHOLE, Term
+
+logger = logging.getLogger(__name__)
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_PROBE_STRENGTH, _PROBE_SCALE = 0.7, 0.0123
+
+_scales_alike: dict[tuple[Any, ...], bool] = {}
+
+
+def dense(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    values = weight.to(dtype)
+    return values.dequantize() if isinstance(values, QuantizedTensor) else values
+
+
+def fused_sum(
+    weight: torch.Tensor, terms: Sequence[Term], operands: Sequence[torch.Tensor], dtype: torch.dtype
+) -> torch.Tensor | None:
+    """The weight plus the LoRAs, in `dtype`. A weight of that type is overwritten. None means that stock must do it."""
+    kernels = low_rank_kernels(weight.device, dtype)
+    if kernels is None or any(term.inputs is not WHOLE for term in terms):
+        return None
+    ups, downs = operands[::2], operands[1::2]
+    accumulates_in_fp16 = getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
+    for up, down in zip(ups, downs, strict=True):
+        is_dense = (
+            up.is_contiguous() and down.is_contiguous() and kernels.takes(weight.shape[0], weight.shape[1], len(down))
+        )
+        if not (is_dense and _matches_stock(kernels, dtype, len(up), *down.shape, accumulates_in_fp16)):
+            return None
+    source, scale = _source(kernels, weight, dtype)
+    if not source.is_contiguous():
+        return None
+    target = source if source.dtype == dtype else torch.empty_like(source, dtype=dtype)
+    if target is not source and terms[0].outputs is not WHOLE:
+        kernels.widen(source, scale, target)
+        source = target
+    for (strength, rows, _), up, down in zip(terms, ups, downs, strict=True):
+        pair = (source, target) if rows is WHOLE else (source[rows], target[rows])
+        kernels.add(pair[0], scale, up.to(dtype), down.to(dtype), strength, pair[1])
+        source = target
+    return target
+
+
+def _source(kernels: LowRank, weight: Any, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """What the kernel reads: fp8 values and perhaps their one scale, or else the weight in the sum's type."""
+    if is_plain(weight) and weight.dtype in _FP8:
+        return weight, None
+    if isinstance(weight, QuantizedTensor) and _has_one_scale(weight) and _scales_as_stock(kernels, weight, dtype):
+        return weight._qdata, weight.params.scale
+    return dense(weight, dtype), None
+
+
+def _has_one_scale(weight: Any) -> bool:
+    values, scale = weight._qdata, weight.params.scale
+    is_fp8 = weight._layout_cls.startswith("TensorCoreFP8") and values.dtype in _FP8 and values.shape == weight.shape
+    return bool(is_fp8 and scale.numel() == 1 and scale.dtype == torch.float32)
+
+
+def _scales_as_stock(kernels: LowRank, weight: Any, dtype: torch.dtype) -> bool:
+    """Whether the kernel scales fp8 as stock does here. comfy-kitchen's backends round the scale differently."""
+    key = kernels, weight._layout_cls, weight._qdata.dtype, dtype
+    if key not in _scales_alike:
+        finite = torch.arange(16 * 256, device=weight.device).remainder(0x7C)
+        values = finite.to(torch.uint8).view(weight._qdata.dtype).view(16, 256)
+        scale = torch.full_like(weight.params.scale, _PROBE_SCALE)
+        params = dataclasses.replace(weight.params, scale=scale, orig_shape=tuple(values.shape))
+        expected = dense(QuantizedTensor(values, weight._layout_cls, params), dtype)
+        kernels.widen(values, scale, ours := torch.empty_like(expected))
+        _scales_alike[key] = torch.equal(ours, expected)
+    return _scales_alike[key]
+
+
+@functools.cache
+def _matches_stock(kernels: LowRank, dtype: torch.dtype, rows: int, rank: int, columns: int, *_: object) -> bool:
+    if not kernels.takes(rows, columns, rank):
+        return False
+    generator = torch.Generator(kernels.device).manual_seed(0)
+    up, down, ours = (
+        torch.randn(shape, generator=generator, dtype=dtype, device=kernels.device)
+        for shape in ((rows, rank), (rank, columns), (rows, columns))
+    )
+    patch = _PROBE_STRENGTH, LoRAAdapter(set(), (up, down, None, None, None, None)), 1.0, None, None
+    expected = Calculation("a probe", dtype, is_plain=False).run([patch], ours.clone())
+    kernels.add(ours, None, up, down, _PROBE_STRENGTH, ours)
+    if not (matches := torch.equal(ours, expected)):
+        logger.debug("Spillway: LoRAs of rank %d on %d x %d take stock's slower path.", rank, rows, columns)
+    return matches

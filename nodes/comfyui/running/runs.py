@@ -1,0 +1,107 @@
+"""What a sampler, a text encoder and a VAE have in common: a run under a clone's settings, made of steps."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+import comfy.model_management
+import torch
+
+from ....offload_core.facade import Override, format_size
+from ..progress import watched_by_comfyui
+from ..reloading import reloading_if_a_file_changed
+from ..settings import Memory
+from .capped import Capped
+from .model import OffloadedModel, held_model
+from .neighbours import SetAside, unload_clones
+from .patcher import SpillwayPatcher
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+after_each_run: list[Callable[[OffloadedModel], None]] = []
+
+
+@contextlib.contextmanager
+def running(patcher: Any, workload: Hashable, activation_bytes: int) -> Iterator[None]:
+    """`workload` is what the activations mostly depend on. Their estimate stands until a step has measured them."""
+    if isinstance(patcher, SpillwayPatcher):
+        with reloading_if_a_file_changed(patcher.origin.is_adopted), _on_engine(patcher, workload, activation_bytes):
+            yield
+        return
+    try:
+        yield
+    finally:
+        if isinstance(patcher, Capped) and patcher.settings.after_use.frees:
+            unload_clones(patcher)
+
+
+@contextlib.contextmanager
+def _on_engine(patcher: SpillwayPatcher, workload: Hashable, activation_bytes: int) -> Iterator[None]:
+    offloaded = patcher.offloaded
+    if offloaded.is_running:
+        yield
+        return
+    offloaded.follow_device(patcher)
+    offloaded.neighbours = neighbours = SetAside(patcher)
+    try:
+        with offloaded.handle.run(watched_by_comfyui(), workload, activation_bytes):
+            yield
+        _tell_listeners(offloaded)
+    finally:
+        offloaded.neighbours = None
+        neighbours.put_back()
+        offloaded.asked_to_free |= patcher.settings.after_use.frees
+        if offloaded.unload_was_put_off:
+            offloaded.asked_to_free.add(Memory.VRAM)
+        offloaded.rest()
+        offloaded.free_as_asked()
+
+
+def _tell_listeners(offloaded: OffloadedModel) -> None:
+    for listener in after_each_run:
+        try:
+            listener(offloaded)
+        except Exception:  # They only show things, which is never worth a finished run.
+            logger.exception("Spillway: could not show the outcome of %s in the page.", offloaded.name)
+
+
+def retrying(offloaded: OffloadedModel, attempt: Callable[[], Result]) -> Result:
+    """Make room and try again for as long as memory runs out. The attempt must leave its inputs as they were."""
+    while True:
+        try:
+            return attempt()
+        except Exception as error:
+            if offloaded.controls.is_in_step or not comfy.model_management.is_oom(error):
+                raise
+            if not offloaded.controls.give_way():
+                report = offloaded.handle.report()
+                minimum = format_size(report.minimum_bytes, round_up=True)
+                raise torch.OutOfMemoryError(
+                    f"{report.name} is down to its smallest budget, {minimum}, and the step still does not fit. "
+                    "Use a smaller image or batch, or close other programs."
+                ) from error
+        # Only here, outside the handler, has the traceback let go of the failed step's activations.
+        comfy.model_management.soft_empty_cache()
+        logger.info("Spillway: out of memory, so the step runs again with fewer weights resident.")
+
+
+class StepMethod(Override):
+    """Makes one step of a method that ComfyUI calls in place of `forward`."""
+
+    def __init__(self, model: torch.nn.Module, name: str, traced: bool = True) -> None:
+        super().__init__(model, name)
+        self._traced = traced
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        def call() -> Any:
+            # Some encoders pop entries from their tokens, and a second attempt needs them too.
+            return self.call_original(tuple(dict(each) if type(each) is dict else each for each in args), kwargs)
+
+        if held := held_model(self.module):
+            held.give_back_if_stock_has_loaded()
+        if (offloaded := held_model(self.module)) is None:
+            return call()
+        return retrying(offloaded, lambda: offloaded.controls.call_as_step(call, self._traced))

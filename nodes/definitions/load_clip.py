@@ -1,0 +1,67 @@
+import folder_paths
+from comfy_api.latest import io
+
+from ...offload_core.facade import UNENCODED
+from ..comfyui.devices import DEFAULT_DEVICE, device_named
+from ..comfyui.loading.files import joined
+from ..comfyui.loading.loaders import clip_type_named, clip_types, load_clip_with_offload
+from .inputs import check_names, device_input, file_input, fingerprint, model_names, weights_input
+
+_FOLDER = "text_encoders"
+_NO_FILE = "none"
+_FURTHER_FILES = ("clip_name2", "clip_name3", "clip_name4")
+
+
+class LoadCLIPWithOffload(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        further = {"options": [_NO_FILE, *model_names(_FOLDER)], "default": _NO_FILE, "optional": True}
+        return io.Schema(
+            node_id="SpillwayLoadCLIPWithOffload",
+            display_name="Load CLIP With Offload",
+            category="spillway",
+            description="Loads one to four text encoders that may be larger than VRAM. What does not fit is streamed.",
+            inputs=[
+                file_input("clip_name", _FOLDER, "A file in models/text_encoders, or the index of a sharded one."),
+                io.Combo.Input(
+                    "type",
+                    options=clip_types(),
+                    default=clip_types()[0],
+                    tooltip="The model that it is for, as on the stock loaders.",
+                ),
+                weights_input("weights", "the"),
+                *(
+                    io.Combo.Input(name, **further, tooltip="A further encoder, such as Flux's T5 beside its CLIP-L.")
+                    for name in _FURTHER_FILES
+                ),
+                device_input(),
+            ],
+            outputs=[io.Clip.Output(tooltip="Use it like any text encoder, with LoRAs too.")],
+        )
+
+    @classmethod
+    def validate_inputs(
+        cls,
+        clip_name: str | None = None,
+        clip_name2: str | None = None,
+        clip_name3: str | None = None,
+        clip_name4: str | None = None,
+    ) -> bool | str:
+        return check_names(_FOLDER, clip_name, *_chosen(clip_name2, clip_name3, clip_name4))
+
+    @classmethod
+    def fingerprint_inputs(cls, clip_name: str | None = None, **others: str | None) -> str:
+        return fingerprint(_FOLDER, clip_name, *_chosen(*map(others.get, _FURTHER_FILES)))
+
+    @classmethod
+    def execute(
+        cls, clip_name: str, type: str, weights: str = UNENCODED, device: str = DEFAULT_DEVICE, **further: str
+    ) -> io.NodeOutput:
+        names = [clip_name, *_chosen(*map(further.get, _FURTHER_FILES))]
+        paths = [folder_paths.get_full_path_or_raise(_FOLDER, name) for name in names]
+        settings = clip_type_named(type), weights, device_named(device), folder_paths.get_folder_paths("embeddings")
+        return io.NodeOutput(load_clip_with_offload(paths, joined(names), *settings))
+
+
+def _chosen(*names: str | None) -> list[str]:
+    return [name for name in names if name is not None and name != _NO_FILE]

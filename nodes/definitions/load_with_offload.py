@@ -1,0 +1,36 @@
+import folder_paths
+from comfy_api.latest import io
+
+from ...offload_core.facade import UNENCODED
+from ..comfyui.devices import DEFAULT_DEVICE, device_named
+from ..comfyui.loading.loaders import load_with_offload
+from .inputs import check_names, device_input, file_input, fingerprint, weights_input
+
+_FOLDER = "diffusion_models"
+
+
+class LoadWithOffload(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        tooltip = "A file in models/diffusion_models that Load Diffusion Model opens, or the index of a sharded one."
+        return io.Schema(
+            node_id="SpillwayLoadWithOffload",
+            display_name="Load With Offload",
+            category="spillway",
+            description="Loads a diffusion model that may be larger than VRAM. What does not fit is streamed.",
+            inputs=[file_input("model_name", _FOLDER, tooltip), weights_input("weights", "the"), device_input()],
+            outputs=[io.Model.Output(tooltip="Use it like any model: with LoRAs, patches, ControlNets and samplers.")],
+        )
+
+    @classmethod
+    def validate_inputs(cls, model_name: str | None = None) -> bool | str:
+        return check_names(_FOLDER, model_name)
+
+    @classmethod
+    def fingerprint_inputs(cls, model_name: str | None = None, **_: object) -> str:
+        return fingerprint(_FOLDER, model_name)
+
+    @classmethod
+    def execute(cls, model_name: str, weights: str = UNENCODED, device: str = DEFAULT_DEVICE) -> io.NodeOutput:
+        path = folder_paths.get_full_path_or_raise(_FOLDER, model_name)
+        return io.NodeOutput(load_with_offload(path, model_name, weights, device_named(device)))

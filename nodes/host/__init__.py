@@ -1,1 +1,0 @@
-"""All that knows ComfyUI's internals: loading, the patcher, LoRA and stock quantized tensors."""

@@ -1,0 +1,1 @@
+"""The panel's HTTP routes and websocket events."""

@@ -1,0 +1,45 @@
+"""All that the panel shows at one moment."""
+
+import dataclasses
+from typing import Any
+
+from ...offload_core.facade import Outlook, Report, verdict
+from ..comfyui.running.model import OffloadedModel, offloaded_models
+from ..comfyui.running.overview import pools
+
+
+def status_of(model: OffloadedModel, report: Report) -> dict[str, Any]:
+    return {**dataclasses.asdict(report), "id": model.id, "kind": model.kind.value}
+
+
+def snapshot() -> dict[str, Any]:
+    # In the order of loading, so that nothing moves under the pointer when another model runs.
+    reports = [(model, model.handle.report()) for model in sorted(offloaded_models(), key=lambda model: model.id)]
+    return {"pools": [pool._asdict() for pool in pools(reports)], "models": [_model(*each) for each in reports]}
+
+
+def _model(model: OffloadedModel, report: Report) -> dict[str, Any]:
+    insight = model.controls.insight
+    outlook = insight.outlook()
+    return {
+        **status_of(model, report),
+        "encoding": insight.encoding(),
+        "budget_is_auto": insight.budget_is_auto,
+        "running": model.is_running,
+        "freeing": sorted(memory.value for memory in model.asked_to_free.copy()),
+        "layers": [(name, nbytes, place.value) for name, nbytes, place in insight.layers()],
+        "outlook": outlook and _outlook(outlook),
+    }
+
+
+def _outlook(outlook: Outlook) -> dict[str, Any]:
+    (points, enough), current = outlook.curve(), outlook.point()
+    # Beyond the whole model, more budget changes nothing.
+    current = current._replace(budget_bytes=min(current.budget_bytes, points[-1].budget_bytes))
+    return {
+        "limit": outlook.limit.value,
+        "verdict": verdict(outlook),
+        "curve": [point._asdict() for point in sorted({*points, current})],
+        "current": current._asdict(),
+        "enough": enough._asdict(),
+    }

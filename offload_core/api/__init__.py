@@ -1,0 +1,1 @@
+"""The public names, and the further controls that applications need."""

@@ -1,0 +1,171 @@
+"""The controls that an application such as ComfyUI needs beyond the public handle's."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from ..base.priority import Priority
+from ..base.scope import Scope
+from ..encodings.base import Packing
+from ..encodings.packed import packed_weights
+from ..model.tables import LookedUp
+from ..ram.share import ApplicationRam
+from ..vram.allowance import Budget
+from ..weights.recipe import Recipe
+from .handle import Offloaded
+
+Result = TypeVar("Result")
+
+
+class Stored(NamedTuple):
+    tensor: torch.Tensor
+    plain_dtype: torch.dtype  # What the plain module holds it in.
+
+
+class _TableIsReadWhole(BaseException):
+    """Restarts a call that needs a whole embedding. It is no `Exception`, so that the model cannot catch it."""
+
+
+def _start_again() -> None:
+    raise _TableIsReadWhole
+
+
+class Controls:
+    """Drives an offloaded module for an application that has its own casts, patches and memory manager."""
+
+    def __init__(self, handle: Offloaded) -> None:
+        self._engine = engine = handle._engine
+        self._turn, self._steps, self._changes, self._placement = (
+            engine.turn,
+            engine.steps,
+            engine.changes,
+            engine.placement,
+        )
+        self.arbiter, self.insight = engine.arbiter, handle._insight
+        self.step, self.awaiting_turn = self._steps.traced, self._turn.awaited
+        self.require_unchanged_files = engine.parameters.require_unchanged_files
+
+    @property
+    def last_used(self) -> int:
+        return self._placement.tenant.last_used
+
+    @property
+    def held_bytes(self) -> int:
+        return self._placement.tenant.held_bytes
+
+    @property
+    def held_below_bytes(self) -> int:
+        """The VRAM that other models would give up before this one."""
+        return self.arbiter.held_below(self._placement.tenant)
+
+    @property
+    def least_bytes(self) -> int:
+        return self._placement.needs.least_bytes
+
+    @property
+    def is_in_step(self) -> bool:
+        """Whether the caller is inside the model's own forward."""
+        return self._turn.is_own_step
+
+    @property
+    def is_released(self) -> bool:
+        return self._engine.is_released
+
+    def call_as_step(self, call: Callable[[], Result], traced: bool) -> Result:
+        """Run `call` as one step of the model.
+
+        If it reads an embedding whole, as a tied output layer does, it starts again with the embeddings on the device,
+        where they stay until the next `load`. Such a call generates text. Its many passes would teach the planner
+        nothing, so they are not traced.
+        """
+        with self._turn.unless_stalled() as has_turn:
+            if not has_turn or self._turn.step_thread is not None:
+                return call()
+            tables = self._engine.parameters.of_kind(LookedUp).values()
+            if not any(table.is_held for table in tables):
+                with contextlib.suppress(_TableIsReadWhole), contextlib.ExitStack() as stack:
+                    for table in tables:
+                        stack.enter_context(table.calling_before_whole_reads(_start_again))
+                    with self._steps.traced() if traced else self._steps.untraced():
+                        return call()
+                self._changes.hold_tables(True)
+            self._placement.require_fit()
+            with self._steps.untraced():
+                return call()
+
+    def stored(self) -> dict[str, Stored]:
+        return {weight.name: Stored(weight.stored, weight.plain_dtype) for weight in self._engine.parameters.sites}
+
+    def take_up_changes(self) -> int:
+        """Returns a number that differs once other code has changed the module's weights."""
+        with self._engine.between_steps():
+            self._changes.take_up()
+            return self._changes.count
+
+    def rest(self) -> None:
+        """Until the next step, the parameters show the plain module's values, on the host. Residents stay."""
+        if not (self.is_in_step or self.is_released):
+            with self._engine.between_steps():
+                self._changes.rest()
+
+    def wanted_bytes(self, budget: Budget) -> int:
+        """How much more the model would take under this budget than it holds and low-priority models can give."""
+        footprint = min(budget.cap(self.arbiter), self._placement.needs.most_bytes)
+        return footprint - self.held_bytes - self.arbiter.held_at(Priority.low, beside=self._placement.tenant)
+
+    def configure(
+        self,
+        own_ram: Callable[[], ApplicationRam],
+        may_lock: bool,
+        may_overlap: bool,
+        is_watched: Callable[[], bool],
+        before_waking: Callable[[], None],
+    ) -> None:
+        """Call before the first step.
+
+        Layers are timed while `is_watched`. `before_waking` runs when a resting module is called, and may release it.
+        """
+        engine = self._engine
+        engine.host.share.application_ram, engine.tracer.is_watched, engine.before_waking = (
+            own_ram,
+            is_watched,
+            before_waking,
+        )
+        engine.host.restrict(may_lock, may_overlap)
+
+    def set_recipes(self, recipes: Mapping[str, Recipe]) -> None:
+        with self._engine.between_steps():
+            self._changes.set_recipes(recipes)
+
+    def pack(self, packing: Packing, scope: Scope) -> None:
+        """Pack the large weights. A cast that their recipes ask for may be made once, here."""
+        engine = self._engine
+        packed = packed_weights(engine.parameters.large, packing, engine.backend.device, engine.name, scope)
+        with engine.between_steps():
+            self._changes.set_storage(packed)
+
+    def load(
+        self, budget: Budget, priority: Priority, auto_keep_free: int, ask_for: Callable[[int], None] | None
+    ) -> None:
+        """Take these settings, load the small tensors and start reading the rest.
+
+        `ask_for` is told how many bytes are lacking, before any model of normal priority has to give them.
+        """
+        with self._engine.between_steps():
+            allowance = self._placement.allowance
+            self._changes.take_up()
+            self._engine.workspace.survey()
+            self._changes.hold_tables(False)
+            allowance.auto_keep_free = auto_keep_free
+            self._placement.set_priority(priority)
+            self._placement.set_budget(budget, self._turn.scope)
+            if ask_for is not None:
+                ask_for(self.wanted_bytes(budget) + allowance.beside_weights - self.arbiter.backend.memory().obtainable)
+            self._steps.prepare()
+
+    def give_way(self) -> bool:
+        """Hold less after running out of memory. False means that nothing is left to give."""
+        with self._engine.between_steps():
+            return self._placement.give_way()

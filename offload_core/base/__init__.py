@@ -1,0 +1,1 @@
+"""Errors, sizes, cancelling, and helpers for tensors. Every other folder may use them."""

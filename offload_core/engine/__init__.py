@@ -1,0 +1,1 @@
+"""Steps: plan, apply, serve."""

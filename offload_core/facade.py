@@ -1,0 +1,43 @@
+"""All of the core that an application, such as the ComfyUI nodes, may import. It is not a public interface."""
+
+from ..kernels.low_rank.launcher import LowRank
+from .api.controls import Controls, Stored
+from .api.marking import look_up_on_cpu
+from .api.offloading import offload
+from .backends import backend_for, resolve_device
+from .base.errors import CheckpointError
+from .base.layout import Layout, is_plain, plain_parts, with_parts
+from .base.overrides import NotCopied, Override, PlainState
+from .base.priority import Priority
+from .base.scope import Scope
+from .base.sizes import AUTO, FORMS, GIB, MIB, Size, format_size
+from .base.subclassing import mark_as_parameter
+from .base.system_ram import fits_in_ram, system_ram
+from .base.watched import mend_broken_parameters, set_data
+from .encodings import cache_listing
+from .encodings.base import Encoding, Packing, Product, ReadRows
+from .encodings.cache import CacheBusyError
+from .encodings.choices import ENCODINGS, UNENCODED, encoding_named
+from .encodings.on_card import low_rank_kernels
+from .encodings.tensor import EncodedWeight
+from .engine.forwards import PURE_LAYERS_FROM
+from .files.checkpoint import Checkpoint, open_checkpoint, read_checkpoint
+from .files.file_map import FileMap, FileSpan, changed_error, files_of, locate, reading
+from .files.file_versions import file_version
+from .files.shards import is_index, open_shards, whole_of
+from .files.spill import spilled
+from .files.spill_file import sweep_leftovers
+from .files.tensor_index import TensorIndex
+from .files.torch_file import with_values
+from .insight.advice import verdict
+from .insight.outlook import Outlook
+from .insight.report import Report
+from .model.quantizing import encoded_layers
+from .model.sites import PLAIN_DTYPE_ATTRIBUTE
+from .model.tables import gather_before_forward, plain_rows
+from .ram.locked_pages import locked_by_all_models
+from .ram.share import ApplicationRam, unlocked_available
+from .vram.allowance import DEFAULT_KEEP_FREE, Budget
+from .vram.arbiter import arbiter_for
+from .weights.placeholder import is_left_over, own_copy_of
+from .weights.recipe import Branch, Patch, Recipe

@@ -1,0 +1,1 @@
+"""Checkpoints, memory maps, reads and spill files."""

@@ -1,0 +1,90 @@
+"""Looks into an engine from any thread. It takes no lock, so it never waits for a step or holds one up."""
+
+import dataclasses
+from enum import Enum
+from typing import NamedTuple
+
+from ..engine.engine import Engine
+from ..streaming.trace import RunStats
+from ..weights.form import DENSE
+from ..weights.weight import Weight
+from .outlook import Forecasts, Outlook
+from .report import Report
+
+
+class Place(Enum):
+    VRAM = "vram"
+    RAM = "ram"
+    DISK = "disk"  # In its file, and not planned to be in RAM. The system may cache it all the same.
+
+
+class Layer(NamedTuple):
+    name: str
+    nbytes: int  # In its place: a cast or a LoRA changes the size on the way to VRAM.
+    place: Place
+
+
+class Insight:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._latest: Forecasts | None = None
+        self._timed_run = RunStats()
+
+    @property
+    def budget_is_auto(self) -> bool:
+        return self._engine.placement.allowance.is_auto
+
+    @property
+    def bytes_from_torch(self) -> int:
+        """What torch's allocator counts too, of all that the model holds."""
+        workspace, vbar = self._engine.workspace, self._engine.residents.vbar
+        return workspace.small_bytes * workspace.is_loaded if vbar.is_paged else vbar.held_bytes
+
+    def report(self) -> Report:
+        engine = self._engine
+        residents, workspace, host, placement = engine.residents, engine.workspace, engine.host, engine.placement
+        in_place, vbar = engine.parameters.in_place_bytes, residents.vbar
+        return Report(
+            **dataclasses.asdict(engine.tracer.stats),
+            name=engine.name,
+            device=str(engine.backend.device),
+            priority=vbar.priority.name,
+            weight_bytes=workspace.small_data_bytes + sum(each.form.resident.data_bytes for each in residents.by_rank),
+            table_bytes=sum(each.form.wire.data_bytes for each in engine.parameters.tables_on_host),
+            budget_bytes=placement.plan.allowed_bytes if self.budget_is_auto else placement.allowance.cap,
+            minimum_bytes=placement.needs.least_bytes,
+            resident_bytes=residents.loaded_bytes() + workspace.small_data_bytes * workspace.is_loaded,
+            held_bytes=vbar.held_bytes,
+            ring_bytes=engine.streamers.ring_bytes,
+            pinned_bytes=vbar.residency().pinned_bytes,
+            ram_budget_bytes=host.share.allowed_bytes + in_place,
+            locked_ram_bytes=host.locked_bytes,
+            private_ram_bytes=host.private_bytes + in_place,
+        )
+
+    def encoding(self) -> str:
+        return next((each.storage for each in self._engine.parameters.large if each.storage is not DENSE), DENSE).name
+
+    def layers(self) -> list[Layer]:
+        """In running order once that is known, and then those that have not run."""
+        weights = dict.fromkeys([*self._engine.tracer.order, *self._engine.parameters.large])
+        return [self._layer(weight) for weight in weights]
+
+    def outlook(self) -> Outlook | None:
+        """None until a step of this workload, other than its first, has been timed. Experts are not forecast."""
+        engine, forecasts = self._engine, self._latest
+        plan, profile = engine.placement.plan, engine.tracer.profile_to_show()
+        if profile is None or engine.residents.uses:
+            return None
+        if forecasts is None or forecasts.profile is not profile:
+            residents, fixed_bytes = engine.residents, plan.needs.fixed_bytes
+            forecasts = self._latest = Forecasts(profile, residents.by_rank, fixed_bytes, residents.vbar.page_bytes)
+        if engine.tracer.stats.step_seconds is not None:  # A run starts with none.
+            self._timed_run = engine.tracer.stats
+        return Outlook.after(self._timed_run, forecasts, plan.allowed_bytes)
+
+    def _layer(self, weight: Weight) -> Layer:
+        if self._engine.residents.is_loaded(weight):
+            return Layer(weight.name, weight.form.resident.data_bytes, Place.VRAM)
+        place = Place.RAM if self._engine.host.keeps_in_ram(weight) else Place.DISK
+        return Layer(weight.name, weight.form.wire.data_bytes, place)

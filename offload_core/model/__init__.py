@@ -1,0 +1,1 @@
+"""A torch module's parameters, tables, state and experts."""

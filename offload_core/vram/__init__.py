@@ -1,0 +1,1 @@
+"""Device memory: address ranges, and how models share a device."""

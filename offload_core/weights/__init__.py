@@ -1,0 +1,1 @@
+"""One weight: its bytes, its form, its recipe and its placeholder."""

@@ -1,0 +1,241 @@
+"""What limits a step, what a remedy would give, and how the log and the panel say it."""
+
+import logging
+import math
+import re
+import time
+
+import pytest
+import torch
+from core_support import Stack, delay_copies
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spillway.offload_core import offload
+from spillway.offload_core.backends import cpu
+from spillway.offload_core.base.sizes import MIB
+from spillway.offload_core.insight.advice import link_advice, verdict
+from spillway.offload_core.insight.insight import Place
+from spillway.offload_core.insight.outlook import Forecasts, Limit, Outlook
+from spillway.offload_core.planner.forecast import Forecast, SlowSource, WeightSize, curve
+from spillway.offload_core.planner.step_model import Profile, Use
+from spillway.offload_core.streaming.trace import RunStats
+
+BUDGET = 4 * MIB
+
+
+def after_a_run(weights="as stored", vram=BUDGET, device="cpu", steps=2, watched=False):
+    torch.manual_seed(0)
+    model = Stack(256, 24).requires_grad_(False).bfloat16()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.normal_(std=0.02)
+    handle = offload(model, device, vram=vram, weights=weights)
+    handle._engine.tracer.is_watched = lambda: watched
+    with handle.run():
+        for _ in range(steps):
+            model(torch.ones(256, device=device).bfloat16())
+    return handle
+
+
+def outlook(handle, compute_seconds=0.1, **run):
+    """With made-up times, in which the copies of a step take a second."""
+    engine = handle._engine
+    uses = [
+        Use(engine.residents.rank[each], 0, compute_seconds / len(engine.tracer.order)) for each in engine.tracer.order
+    ]
+    profile = Profile(uses, handle.report().streamed_bytes_per_step)
+    residents = engine.residents
+    forecasts = Forecasts(profile, residents.by_rank, engine.placement.needs.fixed_bytes, residents.vbar.page_bytes)
+    return Outlook.after(RunStats(**run), forecasts, BUDGET)
+
+
+@pytest.fixture
+def streamed():
+    return after_a_run()
+
+
+def test_a_slow_link_is_named_in_the_runs_line(monkeypatch, caplog):
+    copy_now = cpu._move
+    monkeypatch.setattr(cpu, "_move", lambda *job: time.sleep(0.003) or copy_now(*job))
+    with caplog.at_level(logging.INFO):
+        after_a_run()
+    assert re.search(r"waiting for weights\. The link is the limit.*lossless.*int8", caplog.text)
+
+
+def test_the_estimates_follow_what_the_encodings_really_stream(streamed):
+    expected, as_stored = outlook(streamed), streamed.report().streamed_bytes_per_step
+    assert expected.point().seconds == pytest.approx(1, 0.05)
+    assert re.findall(r"(\w+) about", link_advice(expected)) == ["lossless", "int8"]
+    smaller = {"lossless": ["int8", "int4"], "int8": ["int4"], "int4": []}
+    assert [*expected.seconds_by_encoding()] == [*smaller]
+    for name, seconds in expected.seconds_by_encoding().items():
+        encoded = after_a_run(name)
+        assert seconds == pytest.approx(max(0.1, encoded.report().streamed_bytes_per_step / as_stored), 0.15)
+        assert encoded._insight.encoding() == name
+        if encoded.report().streamed_bytes_per_step:
+            assert [*outlook(encoded).seconds_by_encoding()] == smaller[name]
+
+
+def test_another_budget_streams_what_was_forecast(streamed):
+    forecast = outlook(streamed).point(more_bytes=2 * MIB)
+    assert forecast.streamed_bytes == after_a_run(vram=BUDGET + 2 * MIB).report().streamed_bytes_per_step
+    assert forecast.seconds < 0.9
+
+
+def test_each_limit_has_its_verdict(streamed):
+    link, compute = outlook(streamed), outlook(streamed, compute_seconds=3)
+    assert re.fullmatch(
+        r"Bound by the link: expect a step of 0\.10 s with 2 GB more, 0\.[56]\d s with lossless or .* with int4\.",
+        verdict(link),
+    )
+    assert verdict(compute) == "Bound by compute: expect the same 3.00 s a step with 2 GB more, lossless or int4."
+    assert link_advice(compute) == link_advice(None) == ""
+    assert link_advice(outlook(streamed, compute_seconds=0.82)).count("about 1.2 x") == 2
+    staged = {"staged_bytes_per_step": link.point().streamed_bytes}
+    assert outlook(streamed, step_seconds=1.05, **staged).limit is Limit.LINK
+    assert outlook(streamed, step_seconds=1.2, disk_bytes_per_step=1000).limit is Limit.LINK
+    assert "outside locked RAM" in verdict(outlook(streamed, step_seconds=2, **staged))
+
+
+def test_only_the_bytes_that_do_not_fit_in_ram_are_as_slow_as_the_disk(streamed):
+    disk = outlook(streamed, step_seconds=10, staged_bytes_per_step=4 * MIB, disk_bytes_per_step=2 * MIB)
+    assert (verdict(disk).startswith("Bound by the disk: "), link_advice(disk)) == (True, "")
+    assert disk.point().seconds == pytest.approx(10)
+    assert disk.point(more_bytes=MIB).seconds == pytest.approx(5, 0.3)
+    assert disk.point(more_bytes=3 * MIB) == outlook(streamed).point(more_bytes=3 * MIB)
+
+
+@given(
+    st.lists(st.integers(1, 1000), min_size=1, max_size=40),
+    st.floats(0.001, 100),
+    st.none() | st.builds(SlowSource, st.integers(0, 5000), st.floats(0.001, 1)),
+)
+def test_the_curve_runs_from_the_smallest_budget_to_full_speed(sizes, seconds_each, slow):
+    profile = Profile([Use(rank, 0, seconds_each) for rank in range(len(sizes))], link_bytes_per_second=100)
+    forecast = Forecast(profile, [WeightSize(size, size) for size in sizes], fixed_bytes=7, page_bytes=16)
+    (points, enough), compute = curve(forecast, slow), seconds_each * len(sizes)
+    budgets = [point.budget_bytes for point in points]
+    assert budgets == sorted(set(budgets))
+    assert max(sizes) + 7 <= budgets[0] < max(sizes) + 7 + 16
+    assert points[-1][1:] == (pytest.approx(compute), 0)
+    assert all(point.seconds >= 0.999 * max(compute, point.streamed_bytes / 100 - max(sizes) / 100) for point in points)
+    assert enough == next(point for point in points if point.seconds <= 1.02 * forecast.compute_seconds)
+
+
+@pytest.mark.parametrize("route", ["direct", "staged"])
+def test_a_streamed_model_has_an_outlook_after_its_second_step(device, monkeypatch, route):
+    monkeypatch.setenv("SPILLWAY_HOST_ROUTE", route)
+    assert after_a_run(device=device, vram="8 MB", steps=1)._insight.outlook() is None
+    handle = after_a_run(device=device, vram="8 MB")
+    assert handle._insight.outlook().point().seconds > 0
+    assert handle._insight.outlook().forecasts is handle._insight.outlook().forecasts
+
+
+def test_the_layers_of_a_resident_model_are_timed_only_while_it_is_watched(device):
+    unwatched, watched = (after_a_run(vram="auto", device=device, steps=4, watched=each) for each in (False, True))
+    assert (unwatched.report().step_seconds > 0, unwatched._insight.outlook()) == (True, None)
+    assert watched.report().step_seconds > 0
+    assert watched._insight.outlook().limit is Limit.COMPUTE
+    assert watched._insight.outlook().curve()[0][0].streamed_bytes > 0
+
+
+@pytest.mark.parametrize("vram", ["8 MB", "auto"])
+def test_once_it_has_a_clear_step_a_watched_run_times_no_more_layers(device, monkeypatch, vram):
+    model, x = Stack(256, 24).requires_grad_(False), torch.ones(256, device=device)
+    handle, timed = offload(model, device, vram=vram), []
+    backend = handle._engine.tracer._backend
+    mark = backend.record_event
+    monkeypatch.setattr(
+        backend, "record_event", lambda **options: timed.append(options.get("timed", False)) or mark(**options)
+    )
+
+    def events_of_a_run(watched):
+        handle._engine.tracer.is_watched = lambda: watched
+        timed.clear()
+        with handle.run():
+            for _ in range(5):
+                model(x)
+        return sum(timed)
+
+    while handle._engine.tracer._clearest is None or any(handle._engine.tracer._clearest.flaws):
+        events_of_a_run(watched=True)
+    events_of_a_run(watched=False)  # The planner tunes its split once.
+    assert events_of_a_run(watched=False) == events_of_a_run(watched=True)
+    assert handle.report().step_seconds > 0
+
+
+def test_a_slow_step_that_loaded_gives_way_to_a_clean_one():
+    model = Stack(64, 4).requires_grad_(False)
+    handle = offload(model, "cpu")
+    handle._engine.tracer.is_watched = lambda: True
+    model(torch.ones(64))
+    handle.free_vram()
+    with model.blocks[0].register_forward_hook(lambda *_: time.sleep(0.5)), handle.run():
+        model(torch.ones(64))
+    slow = handle._insight.outlook().forecasts.own.compute_seconds
+    with handle.run():
+        model(torch.ones(64))
+    assert slow >= 0.5
+    assert handle._insight.outlook().forecasts.own.compute_seconds == pytest.approx(handle.report().step_seconds)
+
+
+@pytest.mark.parametrize(("vram", "watched"), [("8 MB", False), ("auto", True)])
+def test_the_cost_of_timing_each_layer_is_not_forecast(device, vram, watched):
+    model, x = Stack(256, 24).requires_grad_(False), torch.ones(256, device=device)
+    handle, pause = offload(model, device, vram=vram), 0.5
+    handle._engine.tracer.is_watched = lambda: watched
+    server = handle._engine.server
+    model.blocks[0].register_forward_hook(lambda *_: time.sleep(pause * server._trace.times_layers))
+    with handle.run():
+        for _ in range(10):
+            model(x)
+    with_timing = handle._engine.tracer._clearest.profile_within(math.inf).compute_seconds
+    assert 0 < handle._insight.outlook().forecasts.own.compute_seconds < with_timing - pause / 2
+
+
+def test_the_wait_shrinks_with_the_step_when_the_link_recovers(monkeypatch):
+    model = Stack(256, 24).requires_grad_(False)
+    handle = offload(model, "cpu", vram="8 MB")
+    with handle.run():
+        for delay in (0.01, 0.01, 0.01, 0, 0, 0):
+            with monkeypatch.context() as patch:
+                delay_copies(patch, torch.device("cpu"), delay)
+                model(torch.ones(256))
+    assert 0 < handle.report().waiting_seconds_per_step < handle.report().step_seconds
+
+
+def test_a_run_that_hardly_waits_makes_no_forecast_for_its_line(caplog):
+    model = Stack(256, 24).requires_grad_(False)
+    handle = offload(model, "cpu", vram="8 MB")
+    model.blocks[0].register_forward_hook(lambda *_: time.sleep(0.5))
+    with caplog.at_level(logging.INFO), handle.run():
+        model(torch.ones(256))
+        model(torch.ones(256))
+    assert caplog.text.endswith("waiting for weights\n")
+    assert handle._insight._latest is None
+
+
+def test_the_verdict_stands_while_the_next_run_has_timed_nothing(streamed):
+    run = streamed._engine.tracer.stats
+    run.step_seconds, run.disk_bytes_per_step = 1000, 2 * MIB
+    before = verdict(streamed._insight.outlook())
+    with streamed.run():
+        assert verdict(streamed._insight.outlook()) == before
+    assert "disk" in before
+
+
+def test_layers_are_listed_in_running_order_with_their_place(mapped, device):
+    model, _, x = mapped
+    model.forward = lambda x: torch.nn.Sequential(*reversed(model.blocks))(x)
+    handle = offload(model, device, vram=sum(each.nbytes for each in model.parameters()) // 2)
+    model(x)
+    model(x)
+    layers, report = handle._insight.layers(), handle.report()
+    blocks = [int(layer.name.split(".")[1]) for layer in layers if layer.name.startswith("blocks.")]
+    assert blocks == sorted(blocks, reverse=True)
+    assert sum(layer.nbytes for layer in layers if layer.place is Place.RAM) == report.streamed_bytes_per_step
+    assert 0.9 * report.resident_bytes < sum(layer.nbytes for layer in layers if layer.place is Place.VRAM)
+    handle.free_vram()
+    handle.free_ram()
+    assert {layer.place for layer in handle._insight.layers()} == {Place.DISK}

@@ -74,9 +74,13 @@ CASES = (
     Case("disk", "flux", SMALLEST_IMAGE, (STAGED,), free_gib=8, from_disk=True, steps=4),
 )
 THIS_CHECKOUT, OTHER_CHECKOUT = "This checkout", "The other"
-AGAINST_CASES = tuple(
-    Case(f"against-{name}", "flux", IMAGES, (THIS_CHECKOUT, OTHER_CHECKOUT), free_gib=8, weights=weights)
-    for name, weights in (("stored", "as stored"), ("lossless", "lossless"), ("int4", "int4"))
+_CHECKOUTS = THIS_CHECKOUT, OTHER_CHECKOUT
+AGAINST_CASES = (
+    *(
+        Case(f"against-{name}", "flux", IMAGES, _CHECKOUTS, free_gib=8, weights=weights)
+        for name, weights in (("stored", "as stored"), ("lossless", "lossless"), ("int4", "int4"))
+    ),
+    Case("against-sdxl", "sdxl", SDXL_IMAGE, _CHECKOUTS, free_gib=4, cfg=7.0, text_tokens=77),
 )
 # For a case, the case and contender that measure each of its predictions.
 MEASURED_BY = {

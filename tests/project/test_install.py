@@ -69,9 +69,10 @@ model.to(device)
 assert torch.equal(generate()[1], logits)
 """
 KERNELS = """
-from spillway.kernels import marlin, nvrtc, packing
+from spillway.kernels.marlin import launcher, packing
+from spillway.kernels.runtime import nvrtc
 
-constants = marlin.decode_constants(packing.Format(4, 64), torch.bfloat16)
+constants = launcher.decode_constants(packing.Format(4, 64), torch.bfloat16)
 assert nvrtc.cubin_for("decode.cu", constants, 86, pathlib.Path.cwd()).startswith(b"\\x7fELF")
 linear = torch.nn.Linear(256, 256, device=device, dtype=torch.bfloat16)
 x = torch.randn(4, 256, device=device, dtype=torch.bfloat16)

@@ -10,6 +10,7 @@ import tarfile
 import tempfile
 import venv
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from testbed.browsers import installed_chromium
@@ -59,29 +60,49 @@ def fetch_host(version: str) -> None:
         next(folder.glob("*/vendor/ComfyUI")).rename(fetched_host(version))
 
 
-def prepare() -> None:
+def install(*arguments: str | Path) -> None:
+    index = WINDOWS_CUDA_INDEX if os.name == "nt" and shutil.which("nvidia-smi") else []
+    run("-m", "uv", "pip", "install", "--quiet", "--python", PYTHON, *index, *arguments)
+
+
+def missing_hosts(all_hosts: bool) -> list[str]:
+    if "COMFYUI_PATH" in os.environ:
+        if not (comfyui_path() / "main.py").exists():
+            sys.exit(f"COMFYUI_PATH is {comfyui_path()}, which has no main.py.")
+        return []
+    versions = HOST_PACKAGES if all_hosts else {USUAL_HOST, host_version()}
+    return [version for version in versions if not fetched_host(version).exists()]
+
+
+def prepare(all_hosts: bool) -> None:
+    hosts = missing_hosts(all_hosts)
     if not PYTHON.exists():
         venv.create(ENVIRONMENT, with_pip=True)
-    if "COMFYUI_PATH" in os.environ:
-        host = comfyui_path()
-        if not (host / "main.py").exists():
-            sys.exit(f"COMFYUI_PATH is {host}, which has no main.py.")
-    else:
-        # The older version runs on the usual one's packages, so that one environment serves both.
-        host = fetched_host(USUAL_HOST)
-        for version in {USUAL_HOST, host_version()}:
-            if not fetched_host(version).exists():
-                fetch_host(version)
+    is_new = not any(ENVIRONMENT.glob("installed-*"))
+    if is_new:
+        print("Installing torch (several GB)", flush=True)
+        run("-m", "pip", "install", "--quiet", "--no-compile", INSTALLER)
+    # torch is most of the wait, and the one thing that needs no list from ComfyUI.
+    with ThreadPoolExecutor() as threads:
+        jobs = [threads.submit(fetch_host, version) for version in hosts]
+        if is_new:
+            install(*TORCH)
+        for job in jobs:
+            job.result()
+    install_packages()
+
+
+def install_packages() -> None:
+    # The older version runs on the usual one's packages, so that one environment serves both.
+    host = comfyui_path() if "COMFYUI_PATH" in os.environ else fetched_host(USUAL_HOST)
     lists = (host / "requirements.txt", CHECKOUT / "requirements.txt", CHECKOUT / "scripts/requirements-dev.txt")
     lines = [line for each in lists for line in each.read_text(encoding="utf-8").splitlines()]
     wanted = "\n".join([*TORCH, *(line for line in lines if not line.startswith(UNNEEDED_BY_HOST))])
     installed = ENVIRONMENT / f"installed-{hashlib.sha256(wanted.encode()).hexdigest()[:16]}"
     if not installed.exists():
-        print("Installing packages (several GB the first time)", flush=True)
+        print("Installing packages", flush=True)
         (DEV / "requirements.txt").write_text(wanted, encoding="utf-8")
-        index = WINDOWS_CUDA_INDEX if os.name == "nt" and shutil.which("nvidia-smi") else []
-        run("-m", "pip", "install", "--quiet", INSTALLER)
-        run("-m", "uv", "pip", "install", "--quiet", "--python", PYTHON, *index, "-r", DEV / "requirements.txt")
+        install("-r", DEV / "requirements.txt")
         for outdated in ENVIRONMENT.glob("installed-*"):
             outdated.unlink()
         installed.touch()
@@ -102,15 +123,27 @@ def lint(arguments: list[str]) -> None:
         run("-m", "mypy", *settings, "--package=spillway", "--package=testbed", *tools, cwd=Path(scratch))
 
 
-def install_browser() -> None:
-    if installed_chromium():
-        return
-    if sys.platform == "linux" and os.geteuid() == 0 and Path("/etc/debian_version").exists():
+def install_debians_browser() -> None:
+    is_debians_root = sys.platform == "linux" and os.geteuid() == 0 and Path("/etc/debian_version").exists()
+    if is_debians_root and not installed_chromium():
         print("Installing Chromium", flush=True)
         for command in (["update"], ["install", "--no-install-recommends", "chromium", "fonts-liberation"]):
             subprocess.run(["apt-get", "-qq", *command], stdout=subprocess.DEVNULL, check=True)
-    else:
+
+
+def install_browser() -> None:
+    install_debians_browser()
+    if not installed_chromium():
         run("-m", "playwright", "install", "--only-shell", "chromium")
+
+
+def set_up() -> None:
+    """Install all that any task needs, side by side, so that tasks can then run together."""
+    with ThreadPoolExecutor() as threads:
+        browser = threads.submit(install_debians_browser)
+        prepare(all_hosts=True)
+        browser.result()
+    install_browser()
 
 
 def test(arguments: list[str]) -> None:
@@ -126,11 +159,14 @@ def script(path: str) -> Callable[[list[str]], None]:
 def main() -> None:
     tasks = {"test": test, "lint": lint} | {name: script(path) for name, path in SCRIPTS.items()}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=tasks)
+    parser.add_argument("task", choices=["setup", *tasks])
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the task")
     chosen = parser.parse_args()
-    prepare()
-    tasks[chosen.task](chosen.arguments)
+    if chosen.task == "setup":
+        set_up()
+    else:
+        prepare(all_hosts=False)
+        tasks[chosen.task](chosen.arguments)
 
 
 if __name__ == "__main__":

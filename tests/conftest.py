@@ -15,21 +15,58 @@ from testbed.paths import CHECKOUT
 
 # Both have folders whose names would shadow ComfyUI's `nodes` and Hugging Face's `kernels`.
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() not in (CHECKOUT, CHECKOUT / "tests")]
+children = str(CHECKOUT / "tests" / "support" / "children")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), children]))
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  Its workers would starve beside other tests.
 BASE_DIRECTORY = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-streams = sys.stdout, sys.stderr
-start_comfyui(Path(BASE_DIRECTORY.name), os.environ.get("SPILLWAY_TEST_FLAGS", "").split())
-comfyui_streams = sys.stdout, sys.stderr  # They would close pytest's if they were dropped.
-sys.stdout, sys.stderr = streams
-import_checkout()
+COMFYUI_STREAMS = []  # They would close pytest's if they were dropped.
+SHARED_PROCESSES = {"running_server", "batches"}
+SLOWEST_FIRST = ("batch", "project", "nodes", "kernels", "offload_core")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    plugins = session.config.pluginmanager
+    if plugins.has_plugin("dsession"):  # With -n, this process only hands out the tests.
+        return
+    gc.disable()
+    capture = plugins.getplugin("capturemanager")
+    capture.resume_global_capture()  # ComfyUI's log keeps the streams that it finds.
+    streams = sys.stdout, sys.stderr
+    try:
+        start_comfyui(Path(BASE_DIRECTORY.name), os.environ.get("SPILLWAY_TEST_FLAGS", "").split())
+    finally:
+        COMFYUI_STREAMS.extend([sys.stdout, sys.stderr])
+        sys.stdout, sys.stderr = streams
+        capture.suspend_global_capture()
+    import_checkout()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """With `--dist loadgroup`, one worker has the server and the batches, and the short files fill up the end."""
+    if not hasattr(config, "workerinput"):
+        return
+
+    def group(item):
+        return "servers" if SHARED_PROCESSES.intersection(item.fixturenames) else item.path.stem
+
+    def rank(item):
+        folder = item.nodeid.partition("/")[0]
+        return group(item) != "servers", (*SLOWEST_FIRST, folder).index(folder)
+
+    items.sort(key=rank)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
 
 
 def pytest_collection_finish():
     """All that was imported would otherwise be searched for garbage before every test."""
     gc.collect()
     gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)

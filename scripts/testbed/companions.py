@@ -22,12 +22,13 @@ def t5_shapes(size: str = "xxl") -> Shapes:
     return _text_encoder(comfy.text_encoders.t5.T5, f"text_encoders/t5_config_{size}.json", {})
 
 
-def vae_shapes(channels: int) -> Shapes:
-    """Stable Diffusion's with 4 channels, and Flux's with 16."""
+def vae_shapes(channels: int, decoder_width: int = 128) -> Shapes:
+    """Stable Diffusion's with 4 channels, and Flux's with 16. ComfyUI detects the width of the decoder alone."""
     config = {"double_z": True, "z_channels": channels, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128}
     config |= {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "dropout": 0.0}  # type: ignore[dict-item]
     with torch.device("meta"):
-        state = comfy.ldm.models.autoencoder.AutoencoderKL(ddconfig=config, embed_dim=channels).state_dict()
+        halves = {"ddconfig": config, "decoder_ddconfig": config | {"ch": decoder_width}}
+        state = comfy.ldm.models.autoencoder.AutoencoderKL(**halves, embed_dim=channels).state_dict()
     return {name: tensor.shape for name, tensor in state.items() if channels == 4 or "quant_conv" not in name}
 
 
@@ -55,10 +56,10 @@ def small_unet_shapes() -> Shapes:
     )
 
 
-def checkpoint_shapes() -> Shapes:
+def checkpoint_shapes(decoder_width: int = 128) -> Shapes:
     """Stable Diffusion 1.5, with a UNet of one level."""
     parts = {"model.diffusion_model": small_unet_shapes(), "cond_stage_model.transformer": clip_l_shapes()}
-    parts["first_stage_model"] = vae_shapes(4)
+    parts["first_stage_model"] = vae_shapes(4, decoder_width)
     return {f"{prefix}.{name}": shape for prefix, shapes in parts.items() for name, shape in shapes.items()}
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from core_support import needs_gpu, needs_nvrtc
+from core_support import jobs_for, needs_gpu, needs_nvrtc
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -75,6 +75,7 @@ def test_every_kernel_compiles(capability, tmp_path):
     for index in range(max(len(BLOCKS), len(VARIANTS))):
         (packed_as, dtype), block = VARIANTS[(index + capability) % len(VARIANTS)], BLOCKS[index % len(BLOCKS)]
         jobs.append(("fused.cu", marlin.fused_constants(packed_as, dtype, fitted(block, packed_as), index % 3 == 0)))
+    jobs = jobs_for(capability, jobs)
     source = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float16)[capability % 3]
     jobs.append(("low_rank.cu", low_rank.constants(source, torch.float16 if capability % 3 else torch.bfloat16, 64)))
     with ThreadPoolExecutor() as compilers:

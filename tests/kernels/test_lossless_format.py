@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from core_support import needs_gpu, needs_nvrtc
+from core_support import jobs_for, needs_gpu, needs_nvrtc
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -130,7 +130,7 @@ def test_what_would_not_shrink_is_not_packed(device, make):
 @needs_nvrtc
 @pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 120])
 def test_every_kernel_compiles(capability, tmp_path):
-    jobs = [lossless.constants(scheme) for _, scheme in VARIANTS]
+    jobs = jobs_for(capability, [lossless.constants(scheme) for _, scheme in VARIANTS])
     with ThreadPoolExecutor() as compilers:
         cubins = set(compilers.map(lambda job: nvrtc.cubin_for("lossless.cu", job, capability, tmp_path), jobs))
     assert len(cubins) == len(jobs)

@@ -8,12 +8,14 @@ import time
 
 import numpy as np
 import PIL.Image
-from comfy_support import SERVED_FLUX
+from comfy_support import DEVICE, SERVED_FLUX
 
 from testbed.batches import Bench, manifest, printed
 from testbed.jobs import node
 
 FLAGS = os.environ.get("SPILLWAY_TEST_FLAGS", "").split()
+# Without the flag, each of a batch's processes imports torch in another one, to look for a GPU.
+ON_THIS_DEVICE = [*FLAGS, *(["--cpu"] if DEVICE.type == "cpu" else [])]
 VAE = "for-batches.safetensors"  # The server is shared with tests that bring their own.
 PICTURES = ("weir.png", "堰 2.png")
 SAMPLING = {"steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 0.8}
@@ -53,7 +55,7 @@ class Batches(Bench):
         super().__init__(base)
         stock(base, models)
 
-    def begin(self, rows, out, *options, workflow=WORKFLOW, piped=False, **settings):
+    def begin(self, rows, out, *options, workflow=WORKFLOW, piped=False, flags=ON_THIS_DEVICE, **settings):
         self.forget_sightings()
         path = out.with_suffix(".csv")
         if piped:
@@ -61,7 +63,7 @@ class Batches(Bench):
             threading.Thread(target=path.write_bytes, args=[rows.encode()], daemon=True).start()
         else:
             path.write_bytes(rows.encode())
-        return self.start(workflow, path, out, *options, flags=FLAGS, **settings)
+        return self.start(workflow, path, out, *options, flags=flags, **settings)
 
     def run(self, rows, out, *options, status=0, **settings):
         finish(self.begin(rows, out, *options, **settings), out, status)
@@ -75,7 +77,7 @@ class Batches(Bench):
     @functools.cached_property
     def in_process(self):
         """The folder of a run with nothing wrong, which the tests only read."""
-        self.run(seeded_rows(), self.base / "reference")
+        self.run(seeded_rows(), self.base / "reference", flags=FLAGS)
         return self.base / "reference"
 
 

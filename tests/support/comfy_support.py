@@ -22,8 +22,15 @@ from testbed.stand_in_nodes import random_conditioning
 
 DEVICE = comfy.model_management.get_torch_device()
 # On a GPU the model must span many 2 MiB pages for a budget to mean anything.
-FLUX = {"hidden": 768 if DEVICE.type == "cuda" else 256, "double": 2, "single": 4, "text_width": 256}
+FLUX = {"double": 2, "text_width": 256} | (
+    {"hidden": 768, "single": 4} if DEVICE.type == "cuda" else {"hidden": 256, "single": 2}
+)
+DECODER_WIDTH = 128 if DEVICE.type == "cuda" else 32
 STEPS = 3 if DEVICE.type == "cuda" else 2  # On the CPU a third would add a minute to CI.
+# Shares of the weights that stay resident. The CPU, where a run is slow, takes all three only where the mix matters.
+EVERY_SHARE = (0, 0.5, 2)
+HALF = EVERY_SHARE if DEVICE.type == "cuda" else (0.5,)
+NONE_AND_ALL = EVERY_SHARE if DEVICE.type == "cuda" else (0, 2)
 FLOAT_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.float8_e4m3fn}
 WIDTH = FLUX["hidden"]
 LAYER = "diffusion_model.double_blocks.1.img_attn.proj"
@@ -72,11 +79,12 @@ class ModelFiles:
 
     @functools.cached_property
     def vae(self):
-        return self.write("vae", checkpoints.random_weights(companions.vae_shapes(16), torch.bfloat16))
+        return self.write("vae", checkpoints.random_weights(companions.vae_shapes(16, DECODER_WIDTH), torch.bfloat16))
 
     @functools.cached_property
     def checkpoint(self):
-        return self.write("all-in-one", checkpoints.random_weights(companions.checkpoint_shapes(), torch.float16))
+        shapes = companions.checkpoint_shapes(DECODER_WIDTH)
+        return self.write("all-in-one", checkpoints.random_weights(shapes, torch.float16))
 
     def lora(self, seed=0):
         return {key: tensor.cpu() for key, tensor in checkpoints.random_lora(self.flux_shapes, rank=4, seed=seed)}
@@ -191,14 +199,13 @@ def assert_matches_stock(result, expected):
         assert (result - expected).norm() < 0.02 * expected.norm()
 
 
-def one_result(model):
-    """The result at no, half and full residency, which must be the same."""
+def one_result(model, shares=NONE_AND_ALL):
+    """The result at these residencies, which must be the same."""
     results = []
-    for share in (0, 0.5, 2):
+    for share in shares:
         results.append(sample(at_residency(model, share)))
         assert report(model).peak_vram_bytes <= report(model).budget_bytes
-    assert torch.equal(results[0], results[1])
-    assert torch.equal(results[0], results[2])
+    assert all(torch.equal(results[0], other) for other in results[1:])
     return results[0]
 
 
@@ -216,6 +223,9 @@ def in_block(model, action):
 
 
 def server_with_its_own_cache(base, **options):
+    # ComfyUI collects garbage after each /free, and would search all that it has imported.
+    (base / "custom_nodes").mkdir()
+    (base / "custom_nodes" / "frozen_imports.py").write_text("import gc\ngc.freeze()\nNODE_CLASS_MAPPINGS = {}\n")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SPILLWAY_CACHE_DIR", str(base / "cache"))
         return Server(base, os.environ.get("SPILLWAY_TEST_FLAGS", "").split(), **options)

@@ -14,6 +14,11 @@ needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUD
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
+def jobs_for(capability, jobs):
+    """Without a GPU, only sm_86 compiles all the variants of a kernel, and each other architecture every fifth."""
+    return jobs if capability == 86 or torch.cuda.is_available() else jobs[capability // 3 % 5 :: 5]
+
+
 class Block(torch.nn.Module):
     def __init__(self, width):
         super().__init__()

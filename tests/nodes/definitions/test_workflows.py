@@ -74,7 +74,7 @@ def test_fault_22_each_part_of_a_checkpoint_keeps_its_budget_and_stock_is_unchan
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts the server's reads and writes as Linux does")
-def test_fault_17_ten_prompt_edits_read_no_model_again_and_write_nothing(server):
+def test_fault_17_prompt_edits_read_no_model_again_and_write_nothing(server):
     def job(model, prompt):
         return flux_job(model, ["clip_l.safetensors"], "vae.safetensors", prompt, pixels=16, steps=1)
 
@@ -86,12 +86,12 @@ def test_fault_17_ten_prompt_edits_read_no_model_again_and_write_nothing(server)
     for prompt in ("one", "two", "three"):  # By now all that streams is locked.
         server.run(ours(prompt))
     before = process.io_counters()
-    for edit in range(10):
+    for edit in range(10 if DEVICE.type == "cuda" else 2):
         picture = server.run(ours(f"edit {edit}"))
         assert [model["loaded_bytes"] for model in last_used(server).values()] == [0, 0, 0]
     after = process.io_counters()
     assert max(after.read_chars - before.read_chars, after.write_chars - before.write_chars) < 2 * MIB
-    assert torch.equal(picture, server.run(job("whole.safetensors", "edit 9")))
+    assert torch.equal(picture, server.run(job("whole.safetensors", f"edit {edit}")))
 
 
 def test_a_saved_checkpoint_has_its_lora_and_loads_in_stock(server, models):

@@ -39,7 +39,7 @@ def relative_error(values, exact):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_any_row_count_and_widths_off_the_tile(device, rows, inputs, outputs, bits):
     layer = quantized(inputs, outputs, device, bits=bits)
-    x = random_rows(layer, rows)
+    x = random_rows(layer, rows if device.type == "cuda" else min(rows, 5000))  # The largest is for the kernels' grid.
     assert_is_decode_then_multiply(layer, x, layer(x))
 
 

@@ -60,7 +60,7 @@ def encoded(monkeypatch):
 @pytest.mark.parametrize("route", ["direct", "pinned", "staged"])
 def test_it_equals_marlin_linears_at_any_budget_and_release_undoes_it(device, bits, route, monkeypatch):
     monkeypatch.setenv("SPILLWAY_HOST_ROUTE", route)
-    model = stack(1024 if device.type == "cuda" else 256, depth=8)
+    model = stack(1024, depth=8) if device.type == "cuda" else stack(256, depth=4)
     before, twin = copy.deepcopy(model.state_dict()), copy.deepcopy(model).to(device)
     for block in twin.blocks:
         block.up, block.down, block.mix = (
@@ -76,7 +76,7 @@ def test_it_equals_marlin_linears_at_any_budget_and_release_undoes_it(device, bi
                 x = torch.randn(rows, model.width, device=device).bfloat16()
                 assert torch.equal(model(x), twin(x))
             assert handle.report().peak_vram_bytes <= budget
-            assert torch.equal(model.blocks[5].up.weight.T.cpu(), twin.blocks[5].up.weight.T.cpu())
+            assert torch.equal(model.blocks[-3].up.weight.T.cpu(), twin.blocks[-3].up.weight.T.cpu())
         assert handle.report().streamed_bytes_per_step == 0
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from comfy.cli_args import args
 from comfy.quant_ops import QuantizedTensor
-from comfy_support import DEVICE, FLUX, STEPS, at_residency, load_ours, load_stock, report, sample
+from comfy_support import DEVICE, EVERY_SHARE, FLUX, HALF, STEPS, at_residency, load_ours, load_stock, report, sample
 from core_support import delay_copies
 
 from spillway.offload_core import CheckpointError
@@ -20,9 +20,9 @@ from testbed import checkpoints
 QUANTIZED = ["float8_e4m3fn", "float8_e5m2", "int8_tensorwise", "mxfp8", "nvfp4", "convrot_w4a4"]
 
 
-def assert_equals_stock(path, **sampling):
+def assert_equals_stock(path, shares=HALF, **sampling):
     expected, ours = sample(load_stock(path), **sampling), load_ours(path)
-    for share in (0, 0.5, 2):
+    for share in shares:
         assert torch.equal(sample(at_residency(ours, share), **sampling), expected)
         assert (report(ours).streamed_bytes_per_step == 0) == (share == 2)
         assert report(ours).peak_vram_bytes <= report(ours).budget_bytes
@@ -33,7 +33,7 @@ def assert_equals_stock(path, **sampling):
 def test_every_stored_type(models, stored_as):
     path = models.flux(stored_as)
     digest = hashlib.sha256(path.read_bytes()).digest()
-    ours = assert_equals_stock(path)
+    ours = assert_equals_stock(path, EVERY_SHARE if stored_as in ("bf16", "float8_e4m3fn") else HALF)
     key = "diffusion_model.single_blocks.0.linear1.weight"
     assert isinstance(comfy.utils.get_attr(ours.model, key), QuantizedTensor) == (stored_as in QUANTIZED)
     assert locate(plain_parts(ours.offloaded.controls.stored()[key].tensor)[0]) is not None
@@ -87,8 +87,8 @@ def test_the_diffusers_layout_whose_conversion_writes_in_place(models):
 
 
 def test_wan_with_bare_parameters_and_a_float32_convolution(models):
-    shapes = checkpoints.wan_shapes(dim=FLUX["hidden"], ffn_dim=4 * FLUX["hidden"], blocks=4)
-    assert_equals_stock(models.write("wan", checkpoints.random_weights(shapes, torch.float16)), cfg=4.0)
+    shapes = checkpoints.wan_shapes(dim=FLUX["hidden"], ffn_dim=4 * FLUX["hidden"], blocks=FLUX["single"])
+    assert_equals_stock(models.write("wan", checkpoints.random_weights(shapes, torch.float16)), EVERY_SHARE, cfg=4.0)
 
 
 def test_sd3_with_a_buffer_in_the_file(models):

@@ -33,7 +33,7 @@ TENSORS = {
 def test_fault_c6_scales_without_marks_are_refused_by_the_files_name(models, tmp_path, stored_as):
     tensors = read_model_file(str(models.flux(stored_as))).tensors
     unmarked = [(name, tensor) for name, tensor in tensors.items() if not name.endswith("comfy_quant")]
-    one_unmarked = [each for each in tensors.items() if each[0] != "single_blocks.3.linear2.comfy_quant"]
+    one_unmarked = [each for each in tensors.items() if each[0] != "single_blocks.1.linear2.comfy_quant"]
     for contents in (unmarked, one_unmarked):
         with pytest.raises(CheckpointError, match=r"bare\.safetensors is quantized, but does not say how"):
             load_ours(checkpoints.write(tmp_path / "bare.safetensors", contents))

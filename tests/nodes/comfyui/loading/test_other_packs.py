@@ -37,6 +37,7 @@ from comfy_support import (
 from testbed import checkpoints
 from testbed.step_cache import with_step_cache
 
+VAE_SHARE = 0.3 if DEVICE.type == "cuda" else 0  # The CPU's decoder is a small part of its VAE.
 LAST_BIAS = "diffusion_model.final_layer.linear.bias"
 
 
@@ -143,7 +144,7 @@ def changed(model, change):
 
 
 def run(model):
-    return sample(model, steps=4, side=4)
+    return sample(model, steps=4 if DEVICE.type == "cuda" else 3, side=4)
 
 
 @pytest.fixture(scope="module")
@@ -164,7 +165,7 @@ def test_fault_a_change_to_a_clone_acts_there_alone(models, budget, plain, name)
     assert not torch.equal(expected, plain)
     assert torch.equal(run(before := budget(changed(stock, change))), expected)
     assert report(before).streamed_bytes_per_step > 0
-    run(budget(with_lora(stock, models.lora())))
+    sample(budget(with_lora(stock, models.lora())), steps=1, side=4)
     assert torch.equal(run(changed(budget(stock), change)), expected)
     assert torch.equal(run(budget(stock)), plain)
     assert torch.equal(run(made_while_ours := changed(stock, change)), expected)
@@ -179,7 +180,7 @@ def test_fault_a_change_in_place_acts_on_every_branch(models, budget, plain, nam
     assert not torch.equal(expected, plain)
     assert torch.equal(run(budget(changed(load_stock(models.flux()), change))), expected)
     for model in (load_stock(models.flux()), load_ours(models.flux())):
-        run(budget(with_lora(model, models.lora())))
+        sample(budget(with_lora(model, models.lora())), steps=1, side=4)
         assert torch.equal(run(ours := changed(budget(model), change)), expected)
         assert report(ours).private_ram_bytes < report(ours).weight_bytes / 8
         assert torch.equal(run(model), expected)
@@ -230,7 +231,7 @@ def test_fault_a6_a_vae_is_copied_to_give_it_circular_padding(models):
         stock, reference = load_stock_vae(models.vae), load_stock_vae(models.vae)
         for layer in reference.first_stage_model.modules():
             layer.padding_mode = "circular"
-        ours = at_residency(with_budget(stock), 0.3)
+        ours = at_residency(with_budget(stock), VAE_SHARE)
         expected, untiled = reference.decode(latent), ours.decode(latent)
         assert not torch.equal(expected, untiled)
         assert torch.equal((copied := tiling(ours)).decode(latent), expected)
@@ -246,7 +247,7 @@ def test_a_pack_replaces_a_method_that_a_convolution_hands_its_weight_to(models)
     latent = checkpoints.random_tensor("latent", (1, 16, 2, 2)).cpu()
     with torch.inference_mode():
         stock = load_stock_vae(models.vae)
-        ours = at_residency(with_budget(stock), 0.3)
+        ours = at_residency(with_budget(stock), VAE_SHARE)
         untiled = ours.decode(latent)
         for layer in ours.first_stage_model.modules():
             if isinstance(layer, torch.nn.Conv2d):

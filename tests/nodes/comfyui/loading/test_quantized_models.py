@@ -1,6 +1,7 @@
 """`weights = int4` and `int8` in real ComfyUI."""
 
 import shutil
+from types import SimpleNamespace
 
 import comfy.ldm.flux.model
 import comfy.ldm.wan.model
@@ -12,6 +13,7 @@ import torch
 from comfy_support import (
     ADAPTERS,
     DEVICE,
+    EVERY_SHARE,
     LAYER,
     WIDTH,
     at_residency,
@@ -45,10 +47,14 @@ def saved_twin(model, path):
     return load_stock(path)
 
 
-def assert_same_effect(ours, twin, patched, tolerance=0.25):
-    effect, expected = one_result(patched(ours)) - sample(ours), sample(patched(twin)) - sample(twin)
-    assert expected.norm() > 0
-    assert distance(effect, expected) < tolerance
+@pytest.fixture(scope="module")
+def decoded(models):
+    """The int4 model's own result, and a file of its decoded weights."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPILLWAY_CACHE_DIR", str(models.folder / "cache"))
+        ours, path = load_ours(models.flux(), "int4"), models.folder / "decoded.safetensors"
+        saved_twin(ours, path)
+        return SimpleNamespace(path=path, unpatched=sample(ours))
 
 
 @pytest.mark.parametrize(
@@ -79,12 +85,12 @@ def test_any_source_gives_one_result_near_stocks(models, stored_as, weights, tol
     path = models.flux(stored_as)
     ours, stock = load_ours(path, weights), load_stock(path)
     # Once quantized, sources differ only in their ops: ComfyUI's plain ones, or its mixed-precision ones.
-    result = one_result(ours) if stored_as in ("bf16", "float8_e4m3fn") else sample(at_residency(ours, 0.5))
+    result = one_result(ours, EVERY_SHARE if stored_as in ("bf16", "float8_e4m3fn") else (0.5,))
     assert 0 < distance(result, sample(stock)) < tolerance
-    decoded, source = (each.get_model_object(f"{LAYER}.weight") for each in (ours, stock))
-    assert isinstance(decoded, EncodedWeight)
+    weight, source = (each.get_model_object(f"{LAYER}.weight") for each in (ours, stock))
+    assert isinstance(weight, EncodedWeight)
     source = source.dequantize() if hasattr(source, "params") else source
-    assert distance(decoded.float().cpu(), source.float().cpu()) < (0.095 if weights == "int4" else 0.007)
+    assert distance(weight.float().cpu(), source.float().cpu()) < (0.095 if weights == "int4" else 0.007)
     assert report(ours).weight_bytes < 0.9 * report(load_ours(path)).weight_bytes
 
 
@@ -103,28 +109,34 @@ def test_a_saved_model_has_the_decoded_and_patched_weights(models, tmp_path, sto
 
 @pytest.mark.parametrize("kind", ADAPTERS)
 @pytest.mark.usefixtures("shared_cache")
-def test_every_adapter_kind_acts_as_on_the_decoded_weights(models, tmp_path, kind):
+def test_every_adapter_kind_acts_as_on_the_decoded_weights(models, decoded, kind):
     lora = {**tensors(LAYER, ADAPTERS[kind]), f"{LAYER}.alpha": torch.tensor(2.0)}
     ours = load_ours(models.flux(), "int4")
-    saved_twin(ours, tmp_path / "saved.safetensors")
-    twin = load_ours(tmp_path / "saved.safetensors")  # Stock drops the orthogonal adapters in bf16.
+    twin = load_ours(decoded.path)  # Stock drops the orthogonal adapters in bf16.
     patched = with_lora(ours, lora, 0.8)
     result = one_result(patched)
     weight = served_weight(patched, LAYER)
     assert (weight.spec.patch.branch is not None) == (kind == "lora")
     values = weight.clone()
-    assert not torch.equal(result, sample(ours))
-    assert distance(result, sample(with_lora(twin, lora, 0.8))) < ROUNDING
-    assert torch.equal(values, served_weight(with_lora(twin, lora, 0.8), LAYER).clone())
+    assert not torch.equal(result, decoded.unpatched)
+    twin = with_lora(twin, lora, 0.8)
+    assert distance(result, sample(twin)) < ROUNDING
+    assert torch.equal(values, served_weight(twin, LAYER).clone())
 
 
 @pytest.mark.usefixtures("shared_cache")
-def test_stacked_loras_and_one_on_a_slice_of_qkv(models, tmp_path):
+def test_stacked_loras_and_one_on_a_slice_of_qkv(models, decoded):
     on_slice = tensors("transformer.transformer_blocks.0.attn.to_v", ADAPTERS["lora"], scale=0.3)
-    ours = load_ours(models.flux(), "int4")
-    twin = saved_twin(ours, tmp_path / "saved.safetensors")
-    assert_same_effect(ours, twin, lambda model: with_lora(with_lora(model, on_slice, -0.7), models.lora(), 3))
-    assert_same_effect(ours, twin, lambda model: with_lora(model, on_slice, 2))
+    ours, twin = load_ours(models.flux(), "int4"), load_stock(decoded.path)
+    plain = sample(twin)
+    for patched in (
+        lambda model: with_lora(with_lora(model, on_slice, -0.7), models.lora(), 3),
+        lambda model: with_lora(model, on_slice, 2),
+    ):
+        effect, expected = one_result(patched(ours)) - decoded.unpatched, sample(patched(twin)) - plain
+        assert expected.norm() > 0
+        assert distance(effect, expected) < 0.25
+    assert torch.equal(sample(ours), decoded.unpatched)
 
 
 @pytest.mark.usefixtures("shared_cache")
@@ -155,9 +167,8 @@ def test_changing_loras_never_requantizes(models, spill_folder):
 
 
 @pytest.mark.usefixtures("shared_cache")
-def test_merges_weight_wrappers_and_another_compute_type(models, tmp_path):
-    ours = load_ours(models.flux(), "int4")
-    twin = saved_twin(ours, tmp_path / "saved.safetensors")
+def test_merges_weight_wrappers_and_another_compute_type(models, decoded):
+    ours, twin = load_ours(models.flux(), "int4"), load_stock(decoded.path)
 
     def merged_into_stock(model):
         merged = load_stock(models.flux())

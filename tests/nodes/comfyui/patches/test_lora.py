@@ -14,6 +14,7 @@ from comfy_support import (
     ADAPTERS,
     DEVICE,
     DOWN,
+    EVERY_SHARE,
     LAYER,
     UP,
     WIDTH,
@@ -163,7 +164,8 @@ def test_fault_4_base_lora_lora_base_where_the_lora_widens_the_input(models, sha
 @pytest.mark.parametrize("quant_format", ["int8_tensorwise", "float8_e4m3fn"])
 def test_fault_5_a_quantized_model_with_a_lora_has_one_result(models, quant_format):
     path, lora = models.flux(quant_format), models.lora()
-    assert torch.equal(one_result(with_lora(load_ours(path), lora)), sample(with_lora(load_stock(path), lora)))
+    result = one_result(with_lora(load_ours(path), lora), EVERY_SHARE)
+    assert torch.equal(result, sample(with_lora(load_stock(path), lora)))
 
 
 @pytest.mark.parametrize("stored_as", ["fp8", "float8_e4m3fn"])

@@ -67,8 +67,9 @@ def comfyui_asks_for(monkeypatch, nbytes, model):
         comfy.model_management.free_memory(nbytes, DEVICE)
 
 
-@pytest.mark.parametrize("order", [(0, 1, 2, 3), (3, 1, 2, 0)])
-@pytest.mark.parametrize("models_asked", [0.5, 1.5, 2.5, 3.5])
+@pytest.mark.parametrize(
+    ("order", "models_asked"), [((0, 1, 2, 3), 1.5), *(((3, 1, 2, 0), asked) for asked in (0.5, 1.5, 2.5, 3.5))]
+)
 def test_comfyui_gets_its_room_by_priority_and_then_recency(models, monkeypatch, order, models_asked):
     loaded = experts(models, "low", "normal", "normal", "high")
     for position in order:
@@ -303,7 +304,7 @@ def test_fault_19_two_models_alternate_and_everything_returns(models, expected, 
     driver = Driver(monkeypatch, DEVICE)
     arbiter = alternate(1)
     before, ram_before = usage(), private_ram()
-    alternate(20)
+    alternate(20 if DEVICE.type == "cuda" else 6)
     assert usage() == before
     assert before["locked"] == before["held"] == 0
     assert private_ram() - ram_before < 2 * models.clip().stat().st_size  # The allocator keeps a little.

@@ -112,7 +112,6 @@ class Changes:
             is_rearranged = any(written.values()) or (thorough and self._parameters.sites.have_been_rearranged())
             if root is not None and is_rearranged:
                 self._survey(root)
-            self.store_states(self._states.assigned())
             is_other_set = self._states.current() != self._residents.states or is_rearranged
         finally:
             if written:
@@ -122,15 +121,22 @@ class Changes:
         if (is_other_set and self.follow_weights()) or written:
             self._placement.spill_if_too_large(self._turn.scope)
 
+    def take_up_for_step(self, thorough: bool = True) -> None:
+        """Also store the state that blocks have assigned. If that is refused, the budget can still be raised."""
+        self.take_up(thorough)
+        if assigned := self._states.assigned():
+            self.store_states(assigned)
+            self.take_up(thorough=False)
+
     def follow_weights(self) -> bool:
         """Give places in the VBAR to the weights and state that the module has now. Returns whether those differ."""
         before, now = self._residents.weights, [*self._parameters.large, *self._states.current()]
-        if now == before:
+        self._host.weights = [*now, *self._parameters.of_kind(LookedUp)]
+        if self._residents.are(now):
             return False
         self._placement.stop_streaming()
         self._tracer.replace(before, now)
         self._residents.set_weights(now)
-        self._host.weights = [*now, *self._parameters.of_kind(LookedUp)]
         for weight in set(before).difference(now):
             weight.source.locked = None
         self._renew([])

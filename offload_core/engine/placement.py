@@ -54,7 +54,7 @@ class Placement:
     def claimed_bytes(self) -> int:
         """What it holds or, while its plan stands, will load without asking the arbiter again."""
         vbar = self._residents.vbar
-        return max(vbar.held_bytes, vbar.granted_bytes + self._scratch_bytes * self.is_current)
+        return max(vbar.held_bytes, vbar.granted_bytes + self._scratch_bytes * (vbar.granted_bytes > 0))
 
     @property
     def taken_bytes(self) -> int:
@@ -194,7 +194,8 @@ class Placement:
             return False
         allowance.retreat(planned, needs.least_bytes)
         with arbiter.lock:
-            self.plan = self._plan_within(arbiter.total_bytes, self.plan.profile)
+            # The last profile may be of weights that have left, and the next step plans again anyway.
+            self.plan = self._plan_within(arbiter.total_bytes, profile=None)
             vbar.shed(vbar.held_bytes - self.plan.allowed_bytes)
         return True
 

@@ -60,9 +60,9 @@ class Steps:
             with self._turn.watched_by(scope):
                 yield is_outermost
         finally:
-            with self._turn.awaited():
-                self._runs -= 1
-                if not self._runs:
+            self._runs -= 1  # First, since a cancel may end the wait.
+            if not self._runs:
+                with self._turn.awaited():
                     self._backend.record_event().synchronize()
                     self._tracer.read_finished_steps(wait=True)
                     self._host.end_run()
@@ -80,7 +80,7 @@ class Steps:
         """With the turn: take or give back memory as the budget now says. Returns whether the plan changed."""
         self._parameters.require_unchanged_files()
         self._tracer.read_finished_steps()
-        self._changes.take_up()
+        self._changes.take_up_for_step()
         self._parameters.sites.set_resting(False)
         return self._placement.update(self._tracer.order, self._tracer.profile, self._turn.scope)
 
@@ -120,7 +120,7 @@ class Steps:
 
     @contextlib.contextmanager
     def _untraced(self, only: NamedTensors | None) -> Iterator[None]:
-        self._changes.take_up(thorough=only is None or self._parameters.sites.has_changed_in(only))
+        self._changes.take_up_for_step(thorough=only is None or self._parameters.sites.has_changed_in(only))
         if self._parameters.sites.at_rest or not self._placement.is_current:
             self.prepare()
         with self._serving(StepTrace(), None):

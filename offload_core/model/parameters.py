@@ -12,7 +12,7 @@ from ..base.sizes import MIB, Size
 from ..files.file_map import FileMap
 from ..files.spill import spill_in_place
 from ..weights.placeholder import Lender
-from ..weights.weight import Weight
+from ..weights.weight import Precedence, Weight
 from .expert_banks import find_experts
 from .in_place import ReadInPlace, ram_left
 from .kinds import LARGE, SMALL, UNUSED, Home, WeightKind
@@ -59,6 +59,7 @@ class Parameters:
         smallest_in_layer = max(1, min(_ALWAYS_WORTH_STREAMING, total_bytes // _SMALLEST_SHARE_OF_MODEL))
         ram_left(ram, _sizes(weight for weight, mark in marks.items() if mark is Mark.READ_IN_PLACE))
         for weight in (weight for weight in self.sites if weight not in kinds):
+            weight.precedence = Precedence.EVERY_STEP  # It may have left a bank of experts.
             smallest = smallest_in_layer if weight in in_layers else _ALWAYS_WORTH_STREAMING
             is_large = weight.stored.dim() > 1 and weight.stored_layout.nbytes >= smallest
             kinds[weight] = (
@@ -112,9 +113,8 @@ class Parameters:
 
     def spill(self, states: Sequence[Weight], scope: Scope) -> None:
         """Move the large weights that are in ordinary RAM to a file."""
-        whole = [
-            each for each in self.sites if self.kind_of(each) is not SMALL and each not in self.of_kind(ReadInPlace)
-        ]
+        in_place = self.of_kind(ReadInPlace)
+        whole = [each for each in self.sites if self.kind_of(each) is not SMALL and each not in in_place]
         self._spill([*whole, *states], scope)
 
     def renew_placeholder(self, weight: Weight) -> None:

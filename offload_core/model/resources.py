@@ -74,6 +74,9 @@ class SharedResource(Generic[Value]):
                 self._is_preparing = False
 
     def _leave(self, holder: int) -> None:
+        # The caller may have the arbiter's lock, so it must not wait for another owner's `prepare`, which may need it.
+        if holder not in self._holders:
+            return
         with self._lock:
             if holder in self._holders:
                 self._holders.remove(holder)

@@ -34,6 +34,7 @@ class _Held(Lease):
 class WeightServer:
     def __init__(self, backend: Backend, residents: Residents, streamers: Streamers, host: HostMemory) -> None:
         self._trace = StepTrace()
+        self._steps_begun = 0
         self._on_use: Callable[[Weight], None] | None = None
         self._backend = backend
         self._residents = residents
@@ -47,6 +48,7 @@ class WeightServer:
 
     def begin(self, trace: StepTrace, on_use: Callable[[Weight], None] | None) -> None:
         self._trace, self._on_use = trace, on_use
+        self._steps_begun += 1
         self._streamers.scheduled.timed = self._streamers.on_demand.timed = trace.times_layers
 
     def end(self) -> None:
@@ -55,7 +57,7 @@ class WeightServer:
 
     def progress(self) -> object:
         """Safe from any thread."""
-        return id(self._trace), len(self._trace.order)
+        return self._steps_begun, len(self._trace.order)
 
     def prefetch(self) -> None:
         self._streamers.scheduled.prefetch()

@@ -33,6 +33,11 @@ def rank_of(tenant: Tenant) -> tuple[Priority, int]:
     return tenant.priority, tenant.last_used
 
 
+def _claimed_bytes(tenant: Tenant) -> int:
+    """What it holds or, if it is running, will load without asking again."""
+    return max(tenant.held_bytes, tenant.granted_bytes * tenant.running)
+
+
 class Arbiter:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -73,11 +78,16 @@ class Arbiter:
     def share(self, tenant: Tenant, pool: int) -> int:
         """The most of the pool that a tenant can have without taking from one that outranks it or is running."""
         keeping = (other for other in self._others(tenant) if other.running or rank_of(other) > rank_of(tenant))
-        return pool - sum(max(other.held_bytes, other.granted_bytes * other.running) for other in keeping)
+        return pool - sum(map(_claimed_bytes, keeping))
 
     def make_room(self, tenant: Tenant, nbytes: int, pool: int) -> None:
         """Displace others, lowest rank first, until `nbytes` for the tenant fit in the pool."""
-        self.shed(sum(other.held_bytes for other in self._others(tenant)) + nbytes - pool, sparing=tenant)
+        others = self._others(tenant)
+        if sum(max(other.held_bytes, other.granted_bytes) for other in others) + nbytes > pool:
+            for other in self._idle(tenant):
+                if other.granted_bytes > other.held_bytes:
+                    other.granted_bytes = 0  # Or it would later fill room that has been given away.
+        self.shed(sum(map(_claimed_bytes, others)) + nbytes - pool, sparing=tenant)
 
     def shed(self, nbytes: int, sparing: Tenant | None = None) -> int:
         """Free `nbytes` from idle tenants, lowest rank first. Returns the bytes really freed."""

@@ -36,6 +36,11 @@ class Residents:
         with self.vbar.arbiter.lock:
             self.vbar.running = is_busy
 
+    def are(self, weights: Sequence[Weight]) -> bool:
+        """Whether it has just these weights, and the same of them as experts."""
+        experts = {weight for weight in weights if weight.precedence is Precedence.ON_DEMAND}
+        return weights == self.weights and experts == self.uses.keys()
+
     def is_loaded(self, weight: Weight) -> bool:
         allocation = self.allocations.get(weight)
         return allocation is not None and self.signatures.get(weight, -1) == allocation.signature
@@ -113,7 +118,10 @@ class Residents:
         is_same = self.uses.keys() == set(on_demand)
         as_traded = [weight for weight in self.by_rank if weight in self.uses] if is_same else on_demand
         self.uses = {weight: self.uses.get(weight, 0.0) for weight in on_demand}
-        return [*_in_address_order(ordinary), *_in_address_order(states), *as_traded]
+        # Packing and patches change sizes. Sorting by the new ones would move residents when only state has changed.
+        placed = [weight for weight in self.by_rank if weight.precedence is Precedence.EVERY_STEP]
+        as_placed = placed if set(placed) == set(ordinary) else _in_address_order(ordinary)
+        return [*as_placed, *_in_address_order(states), *as_traded]
 
     def _trade(self, one: Weight, other: Weight) -> None:
         rank, allocations = self.rank, self.allocations

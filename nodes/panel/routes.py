@@ -38,7 +38,7 @@ async def free(request: web.Request) -> web.Response:
         raise web.HTTPNotFound(text="That model is no longer loaded.")
     model.asked_to_free.add(memory)
     if not model.is_running:
-        await asyncio.to_thread(model.free_as_asked)  # It may wait for another model's step.
+        await asyncio.to_thread(model.free_as_asked)  # It waits for the device.
     return web.json_response(snapshot())
 
 

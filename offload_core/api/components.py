@@ -48,7 +48,7 @@ class OffloadedParts(Mapping[str, Offloaded]):
         self._components = list(dict.fromkeys(components.values()))  # A module may have two names.
         self._shared = shared
         self._ram = ram
-        self._lock = self._components[0]._engine.arbiter.lock
+        self._arbiter = self._components[0]._engine.arbiter
 
     def __getitem__(self, name: str) -> Offloaded:
         return self._by_name[name]
@@ -82,7 +82,7 @@ class OffloadedParts(Mapping[str, Offloaded]):
                 undo.callback(component.rebudget, before.vram, before.keep_free, before.ram)
             undo.pop_all()
         if vram is not None:
-            with self._lock:
+            with self._arbiter.evicting():
                 self._shared.vram = budget.vram
                 self._shared.make_room(0)
 

@@ -17,6 +17,7 @@ def preload(module: torch.nn.Module, *, scope: Scope = UNWATCHED) -> None:
     require_module(module, "preload")
     Holdings().take((each for each in running_modules(module) if engine_of(each) is None), scope)
     for engine in engines_within(module):
-        with engine.turn.awaited(), engine.turn.watched_by(scope):
-            if engine.turn.step_thread is None:  # Inside its forward, the model has been prepared.
-                engine.steps.preload({weight for each in module.modules() for weight in engine.weights_of(each)})
+        with engine.turn.unless_stalled() as has_turn:
+            if has_turn and engine.turn.step_thread is None:  # In a step, the model has been prepared.
+                with engine.turn.watched_by(scope):
+                    engine.steps.preload({weight for each in module.modules() for weight in engine.weights_of(each)})

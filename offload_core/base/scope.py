@@ -8,7 +8,7 @@ from . import interrupts
 
 @dataclass(frozen=True)
 class Scope:
-    """`check` cancels by raising; `progress` is told (done, total). Both run on the caller's thread."""
+    """`check` cancels by raising; `progress` is told (done, total). Both run on the thread that does the work."""
 
     check: Callable[[], None] | None = None
     progress: Callable[[int, int], None] | None = None

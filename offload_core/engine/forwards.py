@@ -19,6 +19,7 @@ from ..model.tables import LookedUp, TakeRows, gathered, row_taker
 from ..weights.lease import Lease
 from ..weights.weight import Weight
 from .engine import Engine
+from .plugging import Socket
 
 # The Python modules whose layers are known to change neither their weight nor themselves. An application adds its own.
 PURE_LAYERS_FROM = {f"torch.nn.modules.{name}" for name in ("linear", "conv", "sparse")}
@@ -60,7 +61,7 @@ class LayerForward(_Forward):
         homes = {type(module).__module__, getattr(type(module).forward, "__module__", None)}
         renormalizes = getattr(module, "max_norm", None) is not None
         self._is_pure = self.replaced is None and homes <= PURE_LAYERS_FROM and not renormalizes
-        self._in_use = threading.RLock()
+        self._socket = Socket(self._parameters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         engine = self._engine
@@ -96,15 +97,16 @@ class LayerForward(_Forward):
         plugged = lease.tensor.clone() if kept else lease.tensor
         if is_watched:
             plugged = share_gradient(Watched.on(plugged), weight)
-        with self._in_use:
-            placeholder, self._parameters["weight"] = self._parameters["weight"], plugged
-            try:
-                return lease.outlast(self.call_original(args, kwargs))
-            finally:
-                if self._parameters.get("weight") is plugged:
-                    self._parameters["weight"] = placeholder
-                if is_watched and plugged._version:
-                    engine.write(weight, plugged, is_served=True)
+        written = 0
+
+        def keep_writes() -> None:
+            nonlocal written
+            if is_watched and plugged._version > written:
+                written = plugged._version
+                engine.write(weight, plugged, is_served=True)
+
+        with self._socket.holding(plugged, keep_writes):
+            return lease.outlast(self.call_original(args, kwargs))
 
     def _call_outside_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (engine := self._woken()) is None:
@@ -115,7 +117,7 @@ class LayerForward(_Forward):
         # Another thread is in a step and may be waiting for this call, so share nothing with it.
         weight = engine.parameters.sites.weight_at.get((id(self._parameters), "weight"))
         if not self._is_pure or weight is None:
-            with self._in_use:
+            with self._socket.visited():
                 return self.call_original(args, kwargs)
         return self._call_twin(share_gradient(weight.read(), weight), args, kwargs)
 

@@ -149,7 +149,7 @@ class Placement:
 
     def update(self, traced: Sequence[Weight], profile: Profile | None, scope: Scope) -> bool:
         """Plan for what is allowed now, and apply that. Returns whether anything changed."""
-        with self._arbiter.lock:
+        with self._arbiter.evicting():
             self._residents.vbar.prioritize()
             memory = self._arbiter.backend.memory()
             pool = self.allowance.pool(memory, self._scratch_bytes)
@@ -193,7 +193,7 @@ class Placement:
         if planned <= needs.least_bytes:
             return False
         allowance.retreat(planned, needs.least_bytes)
-        with arbiter.lock:
+        with arbiter.evicting():
             # The last profile may be of weights that have left, and the next step plans again anyway.
             self.plan = self._plan_within(arbiter.total_bytes, profile=None)
             vbar.shed(vbar.held_bytes - self.plan.allowed_bytes)

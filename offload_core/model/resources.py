@@ -19,8 +19,8 @@ _ATTRIBUTE = "_spillway_claims"
 class SharedResource(Generic[Value]):
     """`prepare(scope)` runs before the first owner loads, and `release()` after the last unloads or is dropped.
 
-    `release` also follows a `prepare` that raised, so it must cope with half the work done. Both run while the engine
-    moves memory, so neither may call an offloaded module or a handle.
+    `release` also follows a `prepare` that raised, so it must cope with half the work done. Neither may call one of the
+    resource's own owners, nor a model that has one.
     """
 
     def __init__(self, prepare: Callable[[Scope], Value], release: Callable[[], object] | None = None) -> None:
@@ -29,6 +29,7 @@ class SharedResource(Generic[Value]):
         self._holders: set[int] = set()
         self._value: list[Value] = []  # Empty while it is not prepared.
         self._is_preparing = False
+        self._needs_release = False
         self._lock = threading.RLock()
 
     def __deepcopy__(self, memo: Any) -> "SharedResource[Value]":
@@ -65,25 +66,24 @@ class SharedResource(Generic[Value]):
             self._holders.add(holder)
             try:
                 if not self._value:
-                    self._is_preparing = True
+                    self._is_preparing = self._needs_release = True
                     self._value.append(self._prepare(scope))
             except BaseException:
-                self._leave(holder)
+                self._holders.discard(holder)
+                self._release_if_unused()
                 raise
             finally:
                 self._is_preparing = False
 
-    def _leave(self, holder: int) -> None:
-        # The caller may have the arbiter's lock, so it must not wait for another owner's `prepare`, which may need it.
-        if holder not in self._holders:
+    def _release_if_unused(self) -> None:
+        if self._holders:  # One of them may be preparing it, which nobody need wait for.
             return
         with self._lock:
-            if holder in self._holders:
-                self._holders.remove(holder)
-                if not self._holders:
-                    self._value.clear()
-                    if self._release is not None:
-                        self._release()
+            if self._needs_release and not self._holders:
+                self._needs_release = False
+                self._value.clear()
+                if self._release is not None:
+                    self._release()
 
 
 class _Claim:
@@ -103,7 +103,12 @@ class _Claim:
         self._resource._enter(id(self), scope)
 
     def let_go(self) -> None:
-        self._resource._leave(id(self))
+        self.leave()()
+
+    def leave(self) -> Callable[[], None]:
+        """Give the claim up, under no lock. Returns what releases the resource if nobody has claimed it by then."""
+        self._resource._holders.discard(id(self))
+        return self._resource._release_if_unused
 
 
 class Holdings:
@@ -122,12 +127,13 @@ class Holdings:
                 self._taken.add(claim)
             undo.pop_all()
 
-    def let_go(self, modules: Iterable[torch.nn.Module]) -> None:
-        """Give up every claim, also of modules that the model has lost, and even if one's `release` raises."""
-        with contextlib.ExitStack() as each:
-            for claim in (*self._taken, *_claims(modules)):
-                each.callback(claim.let_go)
-            self._taken.clear()
+    def let_go(self, modules: Iterable[torch.nn.Module]) -> Callable[[], None]:
+        """Give up every claim, also of modules that the model has lost. Returns what runs each due `release`."""
+        releases = contextlib.ExitStack()
+        for claim in (*self._taken, *_claims(modules)):
+            releases.callback(claim.leave())
+        self._taken.clear()
+        return releases.close
 
 
 def owns_resources(module: torch.nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """A model's device memory outside its VBAR: the rings, and the small tensors that never stream."""
 
 import weakref
+from collections.abc import Callable
 
 import torch
 
@@ -92,13 +93,13 @@ class Workspace:
         drop_exposed(self._device)
         self._streamers.drop_rings()
 
-    def drop_all(self) -> None:
+    def drop_all(self) -> Callable[[], None]:
         self.drop_buffers()
         self._unload(set(self._parameters.sites.loaded))
         for site in self._others.values():
             _move(site, torch.device("cpu"))
         self.is_loaded = False
-        self._resources.let_go(self._running_modules())
+        return self._resources.let_go(self._running_modules())
 
     def _running_modules(self) -> list[torch.nn.Module]:
         root = self._root()

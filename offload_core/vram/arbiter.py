@@ -1,9 +1,11 @@
 """Shares one device's memory among VBARs: by budget, then priority, then recency."""
 
+import contextlib
 import functools
 import os
 import threading
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import torch
@@ -45,6 +47,18 @@ class Arbiter:
         # Never held while a model's own code runs. What keeps a model's memory while a thread uses it is `running`.
         self.lock = threading.RLock()
         self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+        self._put_off: contextlib.ExitStack | None = None
+
+    @contextlib.contextmanager
+    def evicting(self) -> Iterator[Callable[[Callable[[], None]], object]]:
+        """Hold the lock around anything that may empty a model. Gives a function that puts a call off until after."""
+        with contextlib.ExitStack() as afterwards, self.lock:
+            outer = self._put_off
+            self._put_off = outer or afterwards
+            try:
+                yield self._put_off.callback
+            finally:
+                self._put_off = outer
 
     def add(self, tenant: Tenant) -> None:
         with self.lock:
@@ -92,7 +106,7 @@ class Arbiter:
     def shed(self, nbytes: int, sparing: Tenant | None = None) -> int:
         """Free `nbytes` from idle tenants, lowest rank first. Returns the bytes really freed."""
         freed = 0
-        with self.lock:
+        with self.evicting():
             for tenant in sorted(self._idle(sparing), key=rank_of):
                 if freed < nbytes:
                     freed += tenant.shed(nbytes - freed)

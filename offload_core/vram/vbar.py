@@ -1,7 +1,8 @@
 """A range of virtual addresses on the device, backed by memory page by page. Lower addresses are evicted last."""
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -52,8 +53,8 @@ class Annex(Protocol):
     def drop_buffers(self) -> None:
         """Free what is quick to make again. This goes before any resident."""
 
-    def drop_all(self) -> None:
-        """Free the rest. This goes after the last resident."""
+    def drop_all(self) -> Callable[[], None]:
+        """Free the rest, after the last resident. Returns the user's code that must run, outside the lock."""
 
 
 class VBAR:
@@ -108,9 +109,16 @@ class VBAR:
         The signature returned stays the same for as long as the allocation keeps its contents.
         """
         with self.arbiter.lock:
+            if allocation.end > self._watermark:
+                return None
+            if allocation.memory is not None:
+                allocation.pins += 1
+                return allocation.signature
+        with contextlib.ExitStack() as undo, self.arbiter.evicting():
             if allocation.end > self._watermark or (allocation.memory is None and not self._commit(allocation)):
                 return None
             allocation.pins += 1
+            undo.push(lambda error, *_: self.unpin(allocation) if error else None)  # A `release` may still raise.
             return allocation.signature
 
     def unpin(self, allocation: Allocation) -> None:
@@ -150,14 +158,14 @@ class VBAR:
 
     def shed(self, nbytes: int) -> int:
         """Free at least `nbytes` if it can, highest addresses first. Returns the bytes freed."""
-        with self.arbiter.lock:
+        with self.arbiter.evicting() as put_off:
             held = self.held_bytes
             self.granted_bytes = 0
             if self.annex:
                 self.annex.drop_buffers()
             self._evict_down_to(held - nbytes, lowest_offset=0)
             if self.annex and self.held_bytes > held - nbytes:
-                self.annex.drop_all()
+                put_off(self.annex.drop_all())
             return held - self.held_bytes
 
     def _commit(self, allocation: Allocation) -> bool:

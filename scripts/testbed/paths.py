@@ -1,4 +1,4 @@
-"""Where the checkout and the test host are. It needs only the standard library."""
+"""Where the checkout and the tests' ComfyUI are. It needs only the standard library."""
 
 import os
 import shutil

@@ -1,6 +1,7 @@
 """Leases of whole blocks, and models that share a device from several threads."""
 
 import contextlib
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -226,3 +227,65 @@ def test_the_same_layer_of_a_later_step_counts_as_progress(device):
     for _ in range(20):
         model(x)
     assert len(seen) == 20
+
+
+def on_another_thread(function, *args):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function(*args)), daemon=True)
+    thread.start()
+    thread.join(SECONDS_TO_GIVE_UP)
+    return results[0]
+
+
+@pytest.mark.parametrize("evictor", ["another model", "a VBAR", "free_vram"])
+def test_a_release_may_wait_for_a_thread_that_runs_another_model(device, monkeypatch, evictor):
+    (owner, _, x), (rival, _, _), (bystander, twin, _) = (make_stack(device) for _ in range(3))
+    results = []
+
+    def release():
+        monkeypatch.delenv(LIMIT_VARIABLE)
+        results.append(on_another_thread(bystander, x))
+
+    resource = SharedResource(lambda _: None, release)
+    resource.add_owner(owner)
+    handle = offload(owner, device, priority="low")
+    offload(rival, device, priority="high")
+    offload(bystander, device, priority="high")
+    owner(x)
+    if evictor == "another model":
+        set_limit(monkeypatch, handle.report().held_bytes)
+        rival(x)
+    elif evictor == "a VBAR":
+        limit = set_limit(monkeypatch, 32 * 2**20)
+        vbar = VBAR(limit, device)
+        assert vbar.fault(vbar.allocate(limit))
+    else:
+        handle.free_vram()
+    assert torch.equal(results[0], twin(x))
+
+
+class Asking(torch.nn.Linear):
+    """Halves its weight, and has another thread call it."""
+
+    def forward(self, x, asks=True):
+        if asks:
+            self.weight.data.mul_(0.5)
+            x = x + on_another_thread(self, x, False)
+            self.weight.data.add_(0.25)
+        return torch.nn.functional.linear(x, self.weight.detach())
+
+
+def test_a_layer_may_wait_for_a_thread_that_calls_it(device):
+    model = torch.nn.Sequential(Asking(512, 512, bias=False), torch.nn.Linear(512, 512))
+    twin, x = copy.deepcopy(model).to(device), torch.randn(2, 512, device=device)
+    offload(model, device)
+    for _ in range(2):
+        assert torch.equal(model(x), twin(x))
+    assert torch.equal(model[0].weight, twin[0].weight)
+
+
+def test_a_forward_may_wait_for_a_thread_that_preloads_its_model(device):
+    model, twin, x = make_stack(device)
+    offload(model, device)
+    model.blocks[0].register_forward_pre_hook(lambda *_: on_another_thread(preload, model.blocks[1]))
+    assert torch.equal(model(x), twin(x))

@@ -243,7 +243,7 @@ def test_a_release_may_wait_for_a_thread_that_runs_another_model(device, monkeyp
     results = []
 
     def release():
-        monkeypatch.delenv(LIMIT_VARIABLE)
+        monkeypatch.delenv(LIMIT_VARIABLE, raising=False)
         results.append(on_another_thread(bystander, x))
 
     resource = SharedResource(lambda _: None, release)

@@ -21,7 +21,8 @@ from ..weights.weight import Weight
 from .engine import Engine
 from .plugging import Socket
 
-# The Python modules whose layers are known to change neither their weight nor themselves. An application adds its own.
+# The Python modules whose layers are known to change neither their weight nor themselves, and to return new tensors.
+# An application adds its own.
 PURE_LAYERS_FROM = {f"torch.nn.modules.{name}" for name in ("linear", "conv", "sparse")}
 
 
@@ -81,9 +82,7 @@ class LayerForward(_Forward):
             if not self._is_pure:
                 return self._call_watching(engine, weight, lease, args, kwargs)
             kept = torch.is_grad_enabled() and _autograd_keeps(lease.tensor, args, kwargs)
-            return lease.outlast(
-                self._call_twin(_for_autograd(lease.tensor, weight) if kept else lease.tensor, args, kwargs)
-            )
+            return self._call_twin(_for_autograd(lease.tensor, weight) if kept else lease.tensor, args, kwargs)
         finally:
             engine.backend.pop_range()
             engine.server.release(lease)
@@ -127,8 +126,11 @@ class LayerForward(_Forward):
         The layer itself keeps its placeholder, so no other thread can get hold of memory that is only lent.
         """
         module = self.module
-        twin = object.__new__(type(module))
-        twin.__dict__.update(module.__dict__, weight=weight)
+        twin, attributes = object.__new__(type(module)), module.__dict__.copy()
+        attributes["weight"] = weight
+        if "bias" in self._parameters:  # Which spares the layer torch's slow `__getattr__`.
+            attributes.setdefault("bias", self._parameters["bias"])
+        object.__setattr__(twin, "__dict__", attributes)
         return type(module).forward(twin, *args, **kwargs)
 
 

@@ -1,6 +1,7 @@
 """Owns a model's memory: takes its budgets, makes a plan, and brings the device and the RAM in line with it."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from ..backends.base import DeviceMemory
 from ..base.priority import Priority
@@ -17,6 +18,14 @@ from ..vram.arbiter import Tenant
 from ..vram.residents import Residents
 from ..weights.source import Source
 from ..weights.weight import Weight
+
+
+class _Routes(NamedTuple):
+    """What a step sends, and what that was worked out from."""
+
+    basis: object = None
+    traffic: Traffic = Traffic()
+    schedule: Sequence[Weight] = ()
 
 
 class Placement:
@@ -37,6 +46,7 @@ class Placement:
         self.crossing: Sequence[Weight] = ()  # The scheduled weights that the coming step will copy, in order.
         self._name = name
         self._is_loading = False
+        self._routes = _Routes()
         self._parameters = parameters
         self._residents = residents
         self._workspace = workspace
@@ -125,7 +135,7 @@ class Placement:
         self.invalidate()
 
     def invalidate(self) -> None:
-        self._residents.vbar.granted_bytes = 0
+        self._residents.vbar.granted_bytes, self._routes = 0, _Routes()
 
     def stop_streaming(self) -> None:
         """Call before weights change. The copy stream may then overwrite what enqueued layers would read."""
@@ -222,13 +232,17 @@ class Placement:
         """Fill the room that `_apply` made. This needs no arbiter's lock, so other models go on running."""
         residents, split = self._residents, self.plan.split
         residents.promote(split.residents, replanned=changed)
-        self.crossing = [each for each in traced or residents.scheduled if not residents.is_loaded(each)]
-        self._host.prepare(self._traffic(order_is_traced=bool(traced)))
+        self.crossing = residents.not_loaded(traced or residents.scheduled)
+        # Most steps are like the one before, and going through all the weights again would show in their time.
+        basis = self.crossing, self._streamed_on_demand(), bool(traced)
+        if changed or basis != self._routes.basis:
+            self._routes = _Routes(basis, self._traffic(bool(traced)), self.schedule() if traced else [])
+        self._host.prepare(self._routes.traffic)
         if changed:
             self._workspace.load(scope)
             self._streamers.scheduled.make_ring(split.ring_bytes, residents.vbar.page_bytes)
             self._streamers.on_demand.make_ring(residents.on_demand_ring_bytes, residents.vbar.page_bytes)
-        self._streamers.scheduled.follow(self.schedule() if traced else [])
+        self._streamers.scheduled.follow(self._routes.schedule)
 
     def _streamed_on_demand(self) -> list[Weight]:
         return self._residents.by_rank[max(self.plan.split.residents, len(self._residents.scheduled)) :]

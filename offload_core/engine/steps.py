@@ -129,7 +129,7 @@ class Steps:
     @contextlib.contextmanager
     def _serving(self, trace: StepTrace, progress: OnUse | None) -> Iterator[None]:
         check, files, stats = self._turn.scope.check, self._parameters.files, self._tracer.stats
-        self._server.begin(trace, progress or (None if check is None else lambda _: check()))
+        self._server.begin(trace, progress, check)
         self._turn.step_thread = threading.get_ident()
         # Autocast would keep every weight that it casts, outside the budget, until its block ends.
         caches_casts = torch.is_autocast_cache_enabled()

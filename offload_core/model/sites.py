@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
@@ -21,6 +22,7 @@ from .in_place import is_read_in_place
 
 # On a parameter that is mapped from a file in another type than the module's own.
 PLAIN_DTYPE_ATTRIBUTE = "_spillway_plain_dtype"
+_REQUIRES_GRAD, _STORED_VERSION = operator.attrgetter("requires_grad"), operator.attrgetter("stored._version")
 
 NamedTensors = dict[str, Any]  # A module's `_parameters` or `_buffers`. Unlike the module, it leads to no cycle.
 
@@ -58,6 +60,7 @@ class Sites:
         self._originals: weakref.WeakKeyDictionary[Weight, weakref.ref[torch.Tensor]] = weakref.WeakKeyDictionary()
         self._kept: dict[Weight, torch.Tensor] = {}  # The originals of the weights that are still in the module.
         self._versions: dict[Weight, int] = {}
+        self._unchanged: object = None  # The signs of change as they were when a search last found none.
         self._put_aside: list[tuple[Site, torch.Tensor]] = []
         self._ever_seen: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._modules: list[weakref.ref[torch.nn.Module]] = []
@@ -108,11 +111,14 @@ class Sites:
 
     def changed_behind_our_back(self) -> list[Weight]:
         """The weights changed through an alias of their RAM, or by `requires_grad_`. Every step asks."""
+        if self._unchanged == (signs := self._signs_of_change()):
+            return []
         changed = [weight for weight, version in self._versions.items() if weight.stored._version != version]
         for weight in [each for each, shown in self._shown.items() if shown.requires_grad != each.stored.requires_grad]:
             with torch.inference_mode(weight.stored.is_inference()):
                 weight.stored.requires_grad_(self._shown[weight].requires_grad)
             changed.append(weight)
+        self._unchanged = None if changed else signs
         return changed
 
     def survey(self, root: torch.nn.Module, ram: Size, scope: Scope) -> None:
@@ -163,6 +169,7 @@ class Sites:
 
     def follow_move(self, weight: Weight) -> None:
         self._versions.pop(weight, None)
+        self._unchanged = None
         if weight.is_private and not weight.stored.is_inference():
             self._versions[weight] = weight.stored._version
         if (original := self._own_original(weight)) is not None:
@@ -216,6 +223,10 @@ class Sites:
         for each in (self.loaded, self._shown, self.placeholders, self._resting, self._kept):
             each.clear()
 
+    def _signs_of_change(self) -> object:
+        with torch._C.DisableTorchFunctionSubclass():  # Or torch would look for an override at each read.
+            return [*map(_REQUIRES_GRAD, self._shown.values())], [*map(_STORED_VERSION, self._versions)]
+
     def _new_weight(self, name: str, parameter: torch.Tensor, on_host: torch.Tensor) -> Weight:
         if type(parameter) not in (torch.nn.Parameter, Forwarding):
             return Weight(name, on_host, self._device)
@@ -267,7 +278,7 @@ class Sites:
         return self._resting[weight]
 
     def _put(self, weight: Weight, tensor: torch.Tensor, sites: Iterable[Site]) -> None:
-        self._shown[weight] = tensor
+        self._shown[weight], self._unchanged = tensor, None
         for tensors, name in sites:
             tensors[name] = tensor
             self._contents[self._positions[id(tensors), name]] = id(tensor)

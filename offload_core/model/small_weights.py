@@ -35,6 +35,16 @@ class SmallWeights:
                 self._versions[weight] = version
                 write(weight, tensor)
 
+    def written(self) -> list[Weight]:
+        """Those that `collect_writes` would pass on. Every step asks."""
+        loaded, versions = self._sites.loaded, self._versions
+        with torch._C.DisableTorchFunctionSubclass():
+            return [
+                weight
+                for weight, tensor in loaded.items()
+                if (tensor._version if type(tensor) is Watched else _version_of(tensor)) != versions[weight]
+            ]
+
     def refresh(self, weight: Weight) -> None:
         """Copy newly written values into the device's tensor, so that whoever holds it sees them."""
         if (tensor := self._sites.loaded.get(weight)) is None:
@@ -72,4 +82,4 @@ class SmallWeights:
 
 
 def _version_of(tensor: torch.Tensor) -> int:
-    return tensor._version if type(tensor) is Watched else sum(part._version for part in plain_parts(tensor))
+    return sum(part._version for part in plain_parts(tensor))

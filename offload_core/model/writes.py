@@ -36,7 +36,7 @@ class Writes:
         """
         with self._lock:
             if thorough:
-                self.collect([*self._parameters.sites.loaded])
+                self.collect(self._small.written())
                 for weight in self._parameters.sites.changed_behind_our_back():
                     weight.move_to(weight.stored)  # Which drops its locked copy.
                     changed = weight.unpatched.snapshot()

@@ -36,6 +36,7 @@ class WeightServer:
         self._trace = StepTrace()
         self._steps_begun = 0
         self._on_use: Callable[[Weight], None] | None = None
+        self._check: Callable[[], None] | None = None
         self._backend = backend
         self._residents = residents
         self._streamers = streamers
@@ -46,14 +47,17 @@ class WeightServer:
     def scheduled(self) -> list[Weight]:
         return self._residents.scheduled
 
-    def begin(self, trace: StepTrace, on_use: Callable[[Weight], None] | None) -> None:
-        self._trace, self._on_use = trace, on_use
+    def begin(
+        self, trace: StepTrace, on_use: Callable[[Weight], None] | None, check: Callable[[], None] | None
+    ) -> None:
+        """Before each weight is served, `on_use` is called or, without that, `check`."""
+        self._trace, self._on_use, self._check = trace, on_use, check
         self._steps_begun += 1
         self._streamers.scheduled.timed = self._streamers.on_demand.timed = trace.times_layers
 
     def end(self) -> None:
         self._release_lingering()
-        self._trace, self._on_use = StepTrace(), None
+        self._trace, self._on_use, self._check = StepTrace(), None, None
 
     def progress(self) -> object:
         """Safe from any thread."""
@@ -69,6 +73,8 @@ class WeightServer:
             interrupts.deliver()
         if self._on_use is not None:
             self._on_use(weight)
+        elif self._check is not None:
+            self._check()
         residents, form = self._residents, weight.form
         on_demand = weight in residents.uses
         lease = _Held(self._streamers.on_demand if on_demand else self._streamers.scheduled)
@@ -87,8 +93,9 @@ class WeightServer:
         signature = residents.vbar.fault(allocation)
         try:
             if signature is None:
-                lease.tensor = form.finished(self._stream(weight, lease))
-                self._trace.streamed_bytes += weight.form.wire.data_bytes
+                resident = self._stream(weight, lease)
+                lease.tensor = form.finished(resident) if form.finish else resident[0]
+                self._trace.streamed_bytes += form.wire.data_bytes
                 return lease
             lease.allocation, lease.memory = allocation, allocation.memory
             if allocation.view is None or signature != residents.signatures.get(weight):
@@ -145,7 +152,7 @@ class WeightServer:
             self._note_arrival(weight, lease.events, slot.transfer)
         if lease.memory is None:
             lease.memory = slot.window.memory
-        return weight.form.settled(slot.window.tensors)
+        return weight.form.settled(slot.window.tensors) if weight.form.settle else slot.window.tensors
 
     def _load(self, weight: Weight, lease: _Held) -> Tensors:
         memory = lease.memory

@@ -55,7 +55,8 @@ class Streamer:
 
     def fetch(self, weight: Weight) -> Slot | None:
         """Make the compute stream wait for the weight. None means that slots in use leave it no room."""
-        slot = self._take_from_ahead(weight) or self._fetch_out_of_turn(weight)
+        is_next = self._ahead and self._ahead[0].weight is weight
+        slot = self._ahead.popleft() if is_next else self._skip_to(weight) or self._fetch_out_of_turn(weight)
         if slot is not None:
             self._backend.wait(slot.transfer.finished)
         return slot
@@ -75,11 +76,10 @@ class Streamer:
             ahead.append(ring.fill(weight, offset, self.timed))
             self._cursor = (self._cursor + 1) % len(schedule)
 
-    def _take_from_ahead(self, weight: Weight) -> Slot | None:
+    def _skip_to(self, weight: Weight) -> Slot | None:
         for skipped, slot in enumerate(self._ahead):
             if slot.weight is weight:
-                if skipped:
-                    self._drop_ahead(skipped)
+                self._drop_ahead(skipped)
                 return self._ahead.popleft()
         return None
 

@@ -153,4 +153,4 @@ class Tracer:
 
 def _is_subsequence(part: Sequence[Weight], whole: Sequence[Weight]) -> bool:
     remaining = iter(whole)
-    return all(weight in remaining for weight in part)
+    return part == whole or all(weight in remaining for weight in part)

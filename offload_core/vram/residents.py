@@ -45,6 +45,10 @@ class Residents:
         allocation = self.allocations.get(weight)
         return allocation is not None and self.signatures.get(weight, -1) == allocation.signature
 
+    def not_loaded(self, weights: Sequence[Weight]) -> list[Weight]:
+        signatures, allocations = self.signatures, self.allocations
+        return [each for each in weights if each not in signatures or signatures[each] != allocations[each].signature]
+
     def loaded_bytes(self) -> int:
         return sum(weight.form.resident.data_bytes for weight in self.by_rank if self.is_loaded(weight))
 
@@ -54,6 +58,7 @@ class Residents:
             self.signatures.pop(weight, None)
         if [self.allocations[weight].nbytes for weight in self.by_rank] != self._place_sizes():
             self._lay_out_anew()
+        self._note_forms()
 
     def set_weights(self, weights: Sequence[Weight]) -> None:
         """Take another set of weights. Places stay up to the first whose size changes, unless addresses run out."""
@@ -97,13 +102,11 @@ class Residents:
 
     def demand(self, leased_together: Sequence[Sequence[Weight]]) -> Demand:
         """What the scheduled weights need of the device."""
-        scheduled = self.by_rank[: len(self.scheduled)]
-        unsettled = (weight for weight in scheduled if weight.form.settle and not self.is_loaded(weight))
         leases = ([weight.form.wire.nbytes for weight in block] for block in leased_together)
         return Demand(
-            prefix_bytes=self.prefix_bytes[: len(scheduled) + 1],
-            wire_sizes=[weight.form.wire.nbytes for weight in scheduled],
-            largest_unsettled=max((weight.form.wire.nbytes for weight in unsettled), default=0),
+            prefix_bytes=self.prefix_bytes[: len(self._wire_sizes) + 1],
+            wire_sizes=self._wire_sizes,
+            largest_unsettled=max((each.form.wire.nbytes for each in self.not_loaded(self._settling)), default=0),
             page_bytes=self.vbar.page_bytes,
             # The ring's end may go unused, by up to one weight.
             largest_lease=max((sum(sizes) + max(sizes) for sizes in leases if sizes), default=0),
@@ -164,9 +167,15 @@ class Residents:
         # [n] is the memory that the first n take.
         self.prefix_bytes = [0, *(align_up(self.allocations[each].end, self.vbar.page_bytes) for each in self.by_rank)]
         largest_expert = max((expert.form.wire.nbytes for expert in self.uses), default=0)
-        self.on_demand_ring_bytes = align_up(
-            2 * largest_expert, self.vbar.page_bytes
-        )  # One arrives while one computes.
+        # One arrives while one computes.
+        self.on_demand_ring_bytes = align_up(2 * largest_expert, self.vbar.page_bytes)
+        self._note_forms()
+
+    def _note_forms(self) -> None:
+        """Kept, since every step plans with them."""
+        scheduled = self.by_rank[: len(self.scheduled)]
+        self._wire_sizes = [weight.form.wire.nbytes for weight in scheduled]
+        self._settling = [weight for weight in scheduled if weight.form.settle]
 
 
 def _in_address_order(weights: Sequence[Weight]) -> list[Weight]:

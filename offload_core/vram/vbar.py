@@ -1,9 +1,10 @@
 """A range of virtual addresses on the device, backed by memory page by page. Lower addresses are evicted last."""
 
+import bisect
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -23,16 +24,15 @@ class Allocation:
 
     offset: int
     nbytes: int
+    end: int = field(init=False)
     memory: torch.Tensor | None = None
-    view: Sequence[torch.Tensor] | None = (
-        None  # For the owner's own views of `memory`, so that eviction drops them too.
-    )
+    # For the owner's own views of `memory`, so that eviction drops them too.
+    view: Sequence[torch.Tensor] | None = None
     signature: int | None = None
     pins: int = 0
 
-    @property
-    def end(self) -> int:
-        return self.offset + self.nbytes
+    def __post_init__(self) -> None:
+        self.end = self.offset + self.nbytes
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class VBAR:
         """Evict all above the offset; what is pinned there goes when it is unpinned."""
         with self.arbiter.lock:
             self._watermark = offset
-            evicted = [each for each in self._evictable() if each.end > offset]
+            evicted = self._evictable(above=offset)
             if evicted:
                 self.arbiter.backend.synchronize()  # Unmapping is not ordered with the streams that read.
             for allocation in evicted:
@@ -206,8 +206,9 @@ class VBAR:
             evicted = True
         return evicted
 
-    def _evictable(self) -> list[Allocation]:
-        return [each for each in self._allocations if each.memory is not None and not each.pins]
+    def _evictable(self, above: int = 0) -> list[Allocation]:
+        first = bisect.bisect_right(self._allocations, above, key=lambda each: each.end)
+        return [each for each in self._allocations[first:] if each.memory is not None and not each.pins]
 
     def _evict(self, allocation: Allocation) -> None:
         allocation.memory = allocation.view = allocation.signature = None

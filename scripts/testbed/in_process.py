@@ -34,8 +34,8 @@ def start_comfyui(base_directory: Path, flags: Sequence[str] = ()) -> None:
         sys.argv = own_arguments
 
 
-def import_checkout(checkout: Path = CHECKOUT) -> None:
-    spec = importlib.util.spec_from_file_location("spillway", checkout / "__init__.py")
+def import_checkout(checkout: Path = CHECKOUT, name: str = "spillway") -> None:
+    spec = importlib.util.spec_from_file_location(name, checkout / "__init__.py")
     assert spec is not None and spec.loader is not None
-    sys.modules["spillway"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules["spillway"])
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])

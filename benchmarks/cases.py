@@ -82,6 +82,16 @@ AGAINST_CASES = (
     ),
     Case("against-sdxl", "sdxl", SDXL_IMAGE, _CHECKOUTS, free_gib=4, cfg=7.0, text_tokens=77),
 )
+GGUF_PEER, GGUF_ENCODER = "ComfyUI-GGUF", "t5-Q5_K"
+GGUF_CASES = (
+    *(
+        Case(kind + "-lora" * lora, f"flux-{kind}.gguf", SMALLEST_IMAGE, (SPILLWAY, GGUF_PEER), free_gib=8, lora=lora)
+        for kind in ("Q4_K", "Q8_0")
+        for lora in (False, True)
+    ),
+    Case(GGUF_ENCODER, f"{GGUF_ENCODER}.gguf", {}, (SPILLWAY, GGUF_PEER), free_gib=8),
+    Case("bf16", "flux", SMALLEST_IMAGE, (ALL_IN_VRAM,)),
+)
 # For a case, the case and contender that measure each of its predictions.
 MEASURED_BY = {
     "bf16": {

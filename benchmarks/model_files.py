@@ -24,6 +24,10 @@ def provide(folder: Path, contents: Mapping[str, checkpoints.Tensors]) -> None:
 def _provide_one(path: Path, tensors: checkpoints.Tensors) -> None:
     if not path.exists():
         checkpoints.write(path, tensors)
+    read_into_page_cache(path)
+
+
+def read_into_page_cache(path: Path) -> None:
     block = bytearray(16 * MIB)
     with path.open("rb", buffering=0) as file:
         while file.readinto(block):

@@ -1,5 +1,6 @@
 """All of the core that an application, such as the ComfyUI nodes, may import. It is not a public interface."""
 
+from ..kernels.low_rank.float32 import Float32LowRank
 from ..kernels.low_rank.launcher import LowRank
 from .api.controls import Controls, Stored
 from .api.marking import look_up_on_cpu
@@ -18,16 +19,18 @@ from .encodings import cache_listing
 from .encodings.base import Encoding, Packing, Product, ReadRows
 from .encodings.cache import CacheBusyError
 from .encodings.choices import ENCODINGS, UNENCODED, encoding_named
-from .encodings.on_card import low_rank_kernels
+from .encodings.gguf import block_sizes, gguf_kind, gguf_rows, tensor_of, with_gguf_spec
+from .encodings.on_card import float32_low_rank_kernels, low_rank_kernels
 from .encodings.tensor import EncodedWeight
 from .engine.forwards import PURE_LAYERS_FROM
 from .files.checkpoint import Checkpoint, open_checkpoint, read_checkpoint
 from .files.file_map import FileMap, FileSpan, changed_error, files_of, locate, reading
 from .files.file_versions import file_version
+from .files.gguf_file import PLAIN_KINDS, GgufFile, GgufTensor, is_gguf, open_gguf
 from .files.shards import is_index, open_shards, whole_of
 from .files.spill import spilled
 from .files.spill_file import sweep_leftovers
-from .files.tensor_index import TensorIndex
+from .files.tensor_index import TensorIndex, files_holding
 from .files.torch_file import with_values
 from .insight.advice import verdict
 from .insight.outlook import Outlook

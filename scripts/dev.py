@@ -33,6 +33,8 @@ SCRIPTS = {
     "bench-error": "benchmarks/quantization_error.py",
     "bench-size": "benchmarks/lossless_size.py",
     "bench-decode": "benchmarks/lossless_kernels.py",
+    "bench-gguf": "benchmarks/gguf_models.py",
+    "bench-gguf-decode": "benchmarks/gguf_kernels.py",
     "bench-batch": "benchmarks/batch_overhead.py",
     "bench-host": "benchmarks/host_time.py",
 }

@@ -23,10 +23,26 @@ INLINE Pair multiply_add(Pair a, Pair b, Pair c) {
   return result;
 }
 
+// sm_75 cannot convert to bf16, or two numbers at once. Tests set AS_ON_SM_75 to run this on a newer card.
+INLINE u32 round_to_16_bits(float value) {
+#if IS_BF16
+  u32 bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#else
+  u16 result;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result) : "f"(value));
+  return result;
+#endif
+}
+
 INLINE Pair round_to_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800 && !AS_ON_SM_75
   Pair result;
   asm("cvt.rn." FLOAT16 "x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
   return result;
+#else
+  return round_to_16_bits(low) | round_to_16_bits(high) << 16;
+#endif
 }
 
 INLINE float widen(u16 value) {

@@ -31,3 +31,4 @@ class Origin(NamedTuple):
     is_adopted: bool = False  # Stock patchers share its module.
     paths: tuple[str, ...] = ()  # Files in which an adopted model's weights may be found.
     packing: Packing | None = None
+    is_gguf: bool = False  # It is cast and patched as by ComfyUI-GGUF, whose own it is if it is adopted.

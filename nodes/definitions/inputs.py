@@ -5,16 +5,19 @@ from pathlib import Path, PurePath
 import folder_paths
 from comfy_api.latest import io
 
-from ...offload_core.facade import ENCODINGS, UNENCODED, file_version, is_index
+from ...offload_core.facade import ENCODINGS, UNENCODED, file_version, is_gguf, is_index
 from ..comfyui.devices import DEFAULT_DEVICE, device_choices
-from ..comfyui.loading.files import complaint_about_name, joined
+from ..comfyui.gguf.tensors import gguf_files_in
+from ..comfyui.loading.files import NOT_A_CHECKPOINT, joined
 from ..comfyui.running.model import times_spoilt
 
 ANY_MODEL = io.MatchType.Template("model", [io.Model, io.Clip, io.Vae])
 
+_GGUF_FOLDERS = ("diffusion_models", "text_encoders")
+
 
 def model_names(folder: str) -> list[str]:
-    """ComfyUI's list, and the index beside any shards in it."""
+    """ComfyUI's list, the index beside any shards in it, and GGUF files."""
     names = folder_paths.get_filename_list(folder)
     indexes = {
         str(parent / path.name)
@@ -23,7 +26,7 @@ def model_names(folder: str) -> list[str]:
         for path in (Path(root) / parent).glob("*.json")
         if is_index(path)
     }
-    return sorted({*names, *indexes})
+    return sorted({*names, *indexes, *(gguf_files_in(folder) if folder in _GGUF_FOLDERS else ())})
 
 
 def model_input() -> io.MatchType.Input:
@@ -52,11 +55,11 @@ def device_input() -> io.Combo.Input:
 
 
 def check_names(folder: str, *names: str | None) -> bool | str:
-    """In place of ComfyUI's own check, which would not say why a GGUF file is not on the list."""
+    """In place of ComfyUI's own check, which would not say why a GGUF file is not among the checkpoints."""
     offered = model_names(folder)
     for name in (name for name in names if name is not None):  # A linked-in name is not known yet.
-        if complaint := complaint_about_name(str(name)):
-            return complaint
+        if is_gguf(str(name)) and folder not in _GGUF_FOLDERS:
+            return f"{name} {NOT_A_CHECKPOINT}"
         if name not in offered:
             return f"{name!r} is not a model in models/{folder}."
     return True

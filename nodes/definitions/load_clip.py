@@ -22,7 +22,11 @@ class LoadCLIPWithOffload(io.ComfyNode):
             category="spillway",
             description="Loads one to four text encoders that may be larger than VRAM. What does not fit is streamed.",
             inputs=[
-                file_input("clip_name", _FOLDER, "A file in models/text_encoders, or the index of a sharded one."),
+                file_input(
+                    "clip_name",
+                    _FOLDER,
+                    "A file in models/text_encoders: safetensors, GGUF, or the index of a sharded one.",
+                ),
                 io.Combo.Input(
                     "type",
                     options=clip_types(),

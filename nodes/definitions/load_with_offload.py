@@ -12,7 +12,7 @@ _FOLDER = "diffusion_models"
 class LoadWithOffload(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        tooltip = "A file in models/diffusion_models that Load Diffusion Model opens, or the index of a sharded one."
+        tooltip = "A file in models/diffusion_models: safetensors, GGUF, or the index of a sharded model."
         return io.Schema(
             node_id="SpillwayLoadWithOffload",
             display_name="Load With Offload",

@@ -13,14 +13,24 @@ ReadRows = Callable[[int, int], torch.Tensor]  # From a first row to before a la
 Decoder = Callable[[torch.Tensor, torch.Tensor], None]  # From the packed part into a dense tensor.
 
 
-class Encoding(Protocol):
+class Decoding(Protocol):
+    """How to read a weight that is stored in fewer bits. It suffices for a format that arrives in the user's file."""
+
+    @property
+    def name(self) -> str: ...
+
+    def scratch_bytes(self, shape: Any, dtype: torch.dtype, device: torch.device) -> int:
+        """The device memory that `decode` allocates."""
+
+    def decode(self, parts: Parts, shape: Any, dtype: torch.dtype) -> torch.Tensor:
+        """Returns a new tensor, which the caller may overwrite."""
+
+
+class Encoding(Decoding, Protocol):
     """Stores a linear's weight in fewer bits, which changes its values.
 
     Its parts have the same bytes in the cache's file, on the link and in VRAM.
     """
-
-    @property
-    def name(self) -> str: ...
 
     @property
     def cache_key(self) -> str:
@@ -31,11 +41,6 @@ class Encoding(Protocol):
     def encode(self, read_rows: ReadRows, shape: Shape) -> Parts:
         """Returns host tensors. It must take less of the device than `scratch_bytes`."""
 
-    def scratch_bytes(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> int:
-        """The device memory that `decode` allocates."""
-
-    def decode(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> torch.Tensor: ...
-
 
 # How a linear multiplies by an encoded weight: (encoding, x, parts, shape, bias). `x` is a matrix. It and the bias have
 # been checked, and have one type and the parts' device. It may take no more scratch than decoding does.
@@ -43,7 +48,7 @@ Product = Callable[[Any, torch.Tensor, Parts, Shape, torch.Tensor | None], torch
 
 
 def decoded_product(
-    encoding: Encoding, x: torch.Tensor, parts: Parts, shape: Shape, bias: torch.Tensor | None
+    encoding: Decoding, x: torch.Tensor, parts: Parts, shape: Shape, bias: torch.Tensor | None
 ) -> torch.Tensor:
     """torch's own linear, on the decoded weight. It suits any encoding."""
     return torch.nn.functional.linear(x, encoding.decode(parts, shape, x.dtype), bias)

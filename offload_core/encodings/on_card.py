@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ...kernels.low_rank.float32 import TARGET_TYPES, Float32LowRank
 from ...kernels.low_rank.launcher import LowRank
 from ...kernels.runtime.launch import Card
 from ...kernels.runtime.nvrtc import CompileError
@@ -37,6 +38,16 @@ def kernels_or_none(
 def low_rank_kernels(device: torch.device, dtype: torch.dtype) -> LowRank | None:
     """They add plain LoRAs to a weight. Without them ComfyUI's own code does, so an old card needs no warning."""
     return kernels_or_none(LowRank, "LoRAs", device) if dtype in HALF_TYPES and is_nvidia(device, (8, 0)) else None
+
+
+@functools.cache
+def float32_low_rank_kernels(device: torch.device, dtype: torch.dtype) -> Float32LowRank | None:
+    """The same, for LoRAs whose product is float32."""
+    return (
+        kernels_or_none(Float32LowRank, "LoRAs", device)
+        if dtype in TARGET_TYPES and is_nvidia(device, (7, 5))
+        else None
+    )
 
 
 @functools.cache

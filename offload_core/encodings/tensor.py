@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..base.layout import Layout
+from ..base.layout import Layout, is_plain
 from ..base.subclassing import ALIASING_OPS, ServesCopies, keep_exposed, mark_as_parameter, written_tensors
-from ..files.file_map import require_sound
+from ..files.file_map import files_of, reading, require_sound
 from ..weights.form import Storage, WeightForm, with_operands
 from ..weights.recipe import Patch, Recipe
 from ..weights.source import Source
-from .base import Encoding, Parts, Product, Shape, decoded_product
+from .base import Decoding, Parts, Product, decoded_product
 
 _OPERAND = "operand_"
 _CANNOT_BE_CHANGED = "A quantized weight cannot be changed in place. Change it before quantizing."
@@ -20,11 +20,15 @@ _CANNOT_BE_CHANGED = "A quantized weight cannot be changed in place. Change it b
 class Spec(NamedTuple):
     """All of an `EncodedWeight` but its tensors."""
 
-    encoding: Encoding
-    encoded_shape: Shape
+    encoding: Decoding
+    encoded_shape: tuple[int, ...]
     dtype: torch.dtype
-    product: Product
+    product: Product | None  # None leaves it to torch, which is then given the very input that the layer has.
     patch: Patch | None = None
+
+    def __repr__(self) -> str:
+        """Cache keys hold it, so it has no address in it."""
+        return f"{self.encoding}, {self.encoded_shape}, {self.dtype}"
 
 
 class EncodedWeight(ServesCopies):
@@ -98,8 +102,13 @@ class EncodedWeight(ServesCopies):
         kwargs = kwargs or {}
         if any(isinstance(each, cls) for each in written_tensors(func, args, kwargs)):
             raise RuntimeError(_CANNOT_BE_CHANGED)
+        if func is torch.ops.aten.empty_like.default:
+            shape_only = torch.empty(args[0].shape, dtype=args[0].dtype, device="meta")
+            return func(shape_only, **kwargs | {"device": kwargs.get("device") or args[0].device})
         if not func.is_view:
-            args, kwargs = tree_map_only(cls, cls.decoded, (args, kwargs))
+            # A copy's bytes cross the link encoded, and a GPU decodes far sooner.
+            target = args[0].device if func is torch.ops.aten.copy_.default else kwargs.get("device")
+            args, kwargs = tree_map_only(cls, lambda each: each._towards(target).decoded(), (args, kwargs))
             return func(*args, **kwargs)
         # `to` and `contiguous` often change nothing, which their own definitions find out without the values.
         decomposed = func.decompose(*args, **kwargs)
@@ -108,6 +117,14 @@ class EncodedWeight(ServesCopies):
         base, *rest = args
         with torch.inference_mode(base.is_inference()), torch.no_grad():
             return cls(base.spec, base.parts) if func in ALIASING_OPS else func(base.decoded(), *rest, **kwargs)
+
+    def _towards(self, device: torch.device | None) -> "EncodedWeight":
+        if device is None or device.type != "cuda" or self.device.type != "cpu":
+            return self
+        on_files = [part for part in self.parts.values() if is_plain(part)]
+        with reading(files_of(on_files)):
+            require_sound(on_files)
+            return EncodedWeight(self.spec, {name: part.to(device) for name, part in self.parts.items()})
 
     def _operands(self) -> list[torch.Tensor]:
         return [part for name, part in self.parts.items() if name.startswith(_OPERAND)]
@@ -165,11 +182,13 @@ def _compute_dtype(x: torch.Tensor) -> torch.dtype:
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     if not isinstance(weight, EncodedWeight) or isinstance(input, EncodedWeight):
         return torch.nn.functional.linear(input, weight, bias)
-    encoding, shape, _, product, patch = weight.spec
+    encoding, _, _, product, patch = weight.spec
+    if product is None:
+        return torch.nn.functional.linear(input, weight.decoded(), bias)
     if patch is not None and patch.branch is None:
         return torch.nn.functional.linear(input, weight.decoded(_compute_dtype(input)), bias)
-    x, bias = weight.checked_rows(input, bias)
-    y = (decoded_product if needs_gradient(x, bias) else product)(encoding, x, weight.parts, shape, bias)
+    (x, bias), (outputs, inputs) = weight.checked_rows(input, bias), weight.spec.encoded_shape
+    y = (decoded_product if needs_gradient(x, bias) else product)(encoding, x, weight.parts, (outputs, inputs), bias)
     if patch is not None and patch.branch is not None:
         patch.branch(x, y, weight._operands())
-    return y.view(*input.shape[:-1], shape[0])
+    return y.view(*input.shape[:-1], outputs)

@@ -20,7 +20,7 @@ from .unmapped import Extent, read_extents
 LARGEST_HEADER = 100 * MIB
 _LENGTH_BYTES = 8
 _MOST_VALUES = 4_000_000  # A tensor's entry has about ten.
-_MOST_DIMENSIONS = 16
+MOST_DIMENSIONS = 16
 _MOST_BYTES = 1 << 48
 _MOST_IN_EMPTY = 1 << 28
 DTYPES = {
@@ -45,8 +45,8 @@ DTYPES = {
 _OTHER_FORMATS = {
     b"<": "is a web page, not a model. Download it again, from the file's own link",
     b"version https://git-lfs": "is a Git LFS pointer, not a model. Download the file that it stands for",
-    b"GGUF": "is a GGUF file, not safetensors",
-    b"PK\x03\x04": "is a zip archive or a torch checkpoint, not safetensors",
+    b"GGUF": "is a GGUF file, not safetensors. End its name with .gguf",
+    b"PK\x03\x04": "is a zip archive or a torch checkpoint, not what its name says",
 }
 
 
@@ -65,7 +65,7 @@ class _Entry(NamedTuple):
 def open_checkpoint(path: str | os.PathLike[str], replaceable: bool = False) -> Checkpoint:
     """Map the file. No weight is read, and the map lasts as long as any of its tensors."""
     path = Path(path)
-    with _opened(path) as file:
+    with opened(path) as file:
         entries, metadata = _read_contents(file, path)
         file_map = map_file(file, path, replaceable)
         tensors = {name: file_map.tensor(entry.start, entry.dtype, entry.shape) for name, entry in entries.items()}
@@ -75,7 +75,7 @@ def open_checkpoint(path: str | os.PathLike[str], replaceable: bool = False) -> 
 def read_checkpoint(path: str | os.PathLike[str], scope: Scope) -> Checkpoint:
     """Copy the file's tensors without mapping it: into RAM or, if they do not fit, into a spill file."""
     path = Path(path)
-    with _opened(path) as file:
+    with opened(path) as file:
         entries, metadata = _read_contents(file, path)
         runs = read_extents(file, path, [Extent(each.start, each.end - each.start) for each in entries.values()], scope)
     with torch.inference_mode(False):
@@ -103,8 +103,16 @@ def parsed_json(text: bytes) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
+def refuse_other_formats(opening: bytes) -> None:
+    """Given a file's first bytes, say what it is instead, as the rest of a sentence."""
+    text = opening.removeprefix(b"\xef\xbb\xbf").lstrip()
+    for signature, complaint in _OTHER_FORMATS.items():
+        if text.startswith(signature):
+            raise CheckpointError(complaint)
+
+
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
+def opened(path: Path) -> Iterator[BinaryIO]:
     """If the file changes meanwhile, that is the error: its header may not be that of its data."""
     with path.open("rb") as file:
         watch = FileWatch(file.fileno(), path, replaceable=True)
@@ -125,7 +133,7 @@ def _read_contents(file: BinaryIO, path: Path) -> tuple[dict[str, _Entry], dict[
         if not isinstance(metadata, dict | None):
             raise CheckpointError("is damaged: its metadata is not a JSON object")
         entries = {name: _read_entry(name, fields, data_start) for name, fields in header.items()}
-        _require_length(file_bytes, max((entry.end for entry in entries.values()), default=0))
+        require_length(file_bytes, max((entry.end for entry in entries.values()), default=0))
         # Or a small file could stand for any amount of memory, once its tensors are copied.
         if sum(entry.end - entry.start for entry in entries.values()) > file_bytes - data_start:
             raise CheckpointError("is damaged: its tensors overlap")
@@ -138,15 +146,12 @@ def _read_header(file: BinaryIO, file_bytes: int) -> dict[str, Any]:
     opening = file.read(64)
     header_bytes = int.from_bytes(opening[:_LENGTH_BYTES], "little")
     if header_bytes > LARGEST_HEADER:
-        text = opening.removeprefix(b"\xef\xbb\xbf").lstrip()
-        for signature, complaint in _OTHER_FORMATS.items():
-            if text.startswith(signature):
-                raise CheckpointError(complaint)
+        refuse_other_formats(opening)
         raise CheckpointError(
             f"is not safetensors, or is damaged: its header claims {header_bytes:,} bytes, "
             f"and the limit is {format_size(LARGEST_HEADER)}"
         )
-    _require_length(file_bytes, _LENGTH_BYTES + header_bytes)
+    require_length(file_bytes, _LENGTH_BYTES + header_bytes)
     file.seek(_LENGTH_BYTES)
     try:
         header = parsed_json(file.read(header_bytes))
@@ -170,13 +175,13 @@ def _read_entry(name: str, fields: Any, data_start: int) -> _Entry:
 
 
 def _is_possible(shape: list[Any]) -> bool:
-    if len(shape) > _MOST_DIMENSIONS or not all(type(length) is int and 0 <= length < _MOST_BYTES for length in shape):
+    if len(shape) > MOST_DIMENSIONS or not all(type(length) is int and 0 <= length < _MOST_BYTES for length in shape):
         return False
     # The file's length does not bound an empty tensor's other dimensions, and a loader sizes its model by them.
     return all(shape) or math.prod(filter(None, shape)) <= _MOST_IN_EMPTY
 
 
-def _require_length(file_bytes: int, needed: int) -> None:
+def require_length(file_bytes: int, needed: int) -> None:
     if file_bytes < needed:
         raise CheckpointError(
             f"is cut short: it has {file_bytes:,} bytes and needs {needed - file_bytes:,} more. Download it again"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..base.layout import is_plain
+from ..base.layout import is_plain, with_parts
 from ..files.file_map import reading
 from ..weights.placeholder import Lender, Placeholder, placeholder_for
 from ..weights.weight import Weight
@@ -27,7 +27,7 @@ def gathered(table: Weight, take_rows: TakeRows, indices: torch.Tensor) -> tuple
     """The rows that are asked for, each once, and the indices into those. Both are on the device."""
     wanted, positions = indices.cpu().unique(return_inverse=True)
     with reading(table.files):
-        rows = take_rows(table.stored, wanted).to(table.device)
+        rows = with_parts(take_rows(table.stored, wanted), lambda part: part.to(table.device))
     return rows.to(table.recipe.dtype or rows.dtype), positions.to(table.device)
 
 

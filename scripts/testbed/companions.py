@@ -18,8 +18,8 @@ def clip_l_shapes(**changes: Any) -> Shapes:
     return _text_encoder(comfy.clip_model.CLIPTextModel, "sd1_clip_config.json", changes)
 
 
-def t5_shapes(size: str = "xxl") -> Shapes:
-    return _text_encoder(comfy.text_encoders.t5.T5, f"text_encoders/t5_config_{size}.json", {})
+def t5_shapes(size: str = "xxl", **changes: Any) -> Shapes:
+    return _text_encoder(comfy.text_encoders.t5.T5, f"text_encoders/t5_config_{size}.json", changes)
 
 
 def vae_shapes(channels: int, decoder_width: int = 128) -> Shapes:

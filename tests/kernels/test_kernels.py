@@ -10,6 +10,7 @@ from core_support import jobs_for, needs_gpu, needs_nvrtc
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spillway.kernels.low_rank import float32
 from spillway.kernels.low_rank import launcher as low_rank
 from spillway.kernels.marlin import launcher as marlin
 from spillway.kernels.marlin import packing
@@ -169,3 +170,16 @@ def test_the_low_rank_sum_rounds_as_separate_ops_do(source, rows, columns, rank,
     weight, target = torch.randn(rows, columns, device="cuda").to(source), up.new_full((rows, columns), torch.nan)
     low_rank.LowRank(Card(0, tmp_path.parent)).add(weight, None, up, down, 0.003, target)
     assert torch.equal(target, weight.bfloat16() + 0.003 * (up.float() @ down.float()).bfloat16())
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", float32.TARGET_TYPES)
+@pytest.mark.parametrize(("rows", "columns", "rank"), [(1, 8, 1), (131, 328, 7), (256, 128, 64), (70, 200, 133)])
+def test_the_float32_sum_rounds_as_separate_ops_do(dtype, rows, columns, rank, tmp_path):
+    """With small whole numbers, whose product is the same in any order."""
+    torch.manual_seed(0)
+    up, down = (torch.randint(-99, 99, shape, device="cuda").float() for shape in ((rows, rank), (rank, columns)))
+    weight = torch.randn(rows, columns, device="cuda").to(dtype)
+    expected = weight + (3e-5 * (up.double() @ down.double()).float()).to(dtype)
+    float32.Float32LowRank(Card(0, tmp_path.parent)).add(weight, up, down, 3e-5)
+    assert torch.equal(weight, expected)

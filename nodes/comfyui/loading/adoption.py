@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
+from ..gguf.borrowing import decodes_as_we_do, files_of_its_model, is_its_patcher
 from ..mixins import with_mixin
 from ..origin import Kind, Origin
-from ..running.capped import Capped, handles_its_own_weights
+from ..running.capped import Capped, handles_its_own_weights, overrides_weight_methods
+from ..running.model import held_model
 from ..running.patcher import ORIGIN_KEY, SpillwayPatcher, refuse_compiled
 from ..running.sampling import add_sampling_wrappers
 from ..running.stock_files import files_named_by
@@ -31,27 +33,39 @@ def adopted(owner: Any, kind: Kind) -> Any:
     """Return a clone of the owner's patcher, as one of ours. The engine takes the module when that is first loaded."""
     stock = kind.patcher_of(owner)
     clone = stock.clone()
-    if handles_its_own_weights(stock):
+    is_gguf = _is_gguf_that_we_can_run(stock)
+    if not is_gguf and handles_its_own_weights(stock):
         clone.__class__ = with_mixin(Capped, type(clone))
         if kind is Kind.MODEL:
             add_sampling_wrappers(clone)
         return clone
     refuse_compiled(stock)
-    paths = files_named_by(stock)
+    paths = _gguf_files_of(stock, kind) if is_gguf else files_named_by(stock)
     name = joined(Path(path).name for path in paths) or type(kind.network_of(stock.model)).__name__
-    origin = origin_of(owner, kind, name)._replace(is_adopted=True, paths=paths)
+    origin = origin_of(owner, kind, name)._replace(is_adopted=True, paths=paths, is_gguf=is_gguf)
     make_ours(clone, origin).parent = _root_for(stock, origin)
     return clone
 
 
 def make_ours(patcher: Any, origin: Origin) -> SpillwayPatcher:
     getattr(patcher.model, "dynamic_patchers", set()).discard(id(patcher))
-    is_stock_class = type(patcher) is origin.stock_class
+    is_stock_class = type(patcher) is origin.stock_class or origin.is_gguf
     patcher.__class__ = SpillwayPatcher if is_stock_class else with_mixin(SpillwayPatcher, type(patcher))
     patcher.set_attachments(ORIGIN_KEY, origin)
     if origin.kind is Kind.MODEL:
         add_sampling_wrappers(patcher)
     return patcher  # type: ignore[no-any-return]
+
+
+def _is_gguf_that_we_can_run(patcher: Any) -> bool:
+    return is_its_patcher(patcher) and not overrides_weight_methods(patcher) and decodes_as_we_do(patcher.model)
+
+
+def _gguf_files_of(patcher: Any, kind: Kind) -> tuple[str, ...]:
+    """That pack does not say which files it read."""
+    if held := held_model(patcher.model):
+        return held.origin.paths
+    return files_of_its_model(patcher.model, "diffusion_models" if kind is Kind.MODEL else "text_encoders")
 
 
 def _root_for(stock: Any, origin: Origin) -> SpillwayPatcher:

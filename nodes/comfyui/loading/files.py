@@ -21,10 +21,12 @@ from ....offload_core.facade import (
     file_version,
     files_of,
     fits_in_ram,
+    is_gguf,
     is_index,
     is_plain,
     open_checkpoint,
     open_shards,
+    plain_parts,
     read_checkpoint,
     reading,
     spilled,
@@ -33,6 +35,8 @@ from ....offload_core.facade import (
 )
 from ..progress import watched_by_comfyui
 from .quantization_marks import refuse_unmarked_scales
+
+NOT_A_CHECKPOINT = "is a GGUF file. Those are for Load With Offload and Load CLIP With Offload."
 
 _SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
 # By the end of a tensor's name. ComfyUI would leave these layers empty, or fail on their shapes.
@@ -48,15 +52,9 @@ def joined(names: Iterable[str]) -> str:
     return " + ".join(names)
 
 
-def complaint_about_name(name: str) -> str | None:
-    if name.lower().endswith(".gguf"):
-        return f"{name} is a GGUF file, which Spillway cannot read. Use the model's safetensors file."
-    return None
-
-
 def read_model_file(path: str) -> Checkpoint:
-    if complaint := complaint_about_name(path):
-        raise CheckpointError(complaint)
+    if is_gguf(path):
+        raise CheckpointError(f"{path} {NOT_A_CHECKPOINT}")
     whole = whole_of(Path(path))
     open_safetensors: Callable[[Path], Checkpoint] = open_checkpoint
     if comfy.utils.DISABLE_MMAP:
@@ -89,9 +87,9 @@ def blaming(name: str, kind: str, *states: Mapping[str, torch.Tensor]) -> Iterat
 
 
 def _files_of(states: Iterable[Mapping[str, Any]]) -> set[FileMap]:
-    return files_of(
-        each for state in states for each in state.values() if is_plain(each) and each.layout == torch.strided
-    )
+    tensors = (each for state in states for each in state.values() if isinstance(each, torch.Tensor))
+    parts = (part for each in tensors for part in plain_parts(each))
+    return files_of(each for each in parts if is_plain(each) and each.layout == torch.strided)
 
 
 def _refuse_other_layouts(path: str, tensors: Mapping[str, torch.Tensor]) -> None:

@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import comfy.model_management
+import comfy.ops
 import comfy.sd
 import comfy.utils
 import torch
 
-from ....offload_core.facade import UNENCODED, CheckpointError, encoding_named, whole_of
+from ....offload_core.facade import UNENCODED, CheckpointError, encoding_named, is_gguf, whole_of
+from ..gguf.diffusion import diffusion_model_in
+from ..gguf.encoders import text_encoders_in
+from ..gguf.layers import addresses_of_bf16, fit_shapes, settle_types
 from ..mixins import recast
 from ..origin import Kind
 from ..progress import watched_by_comfyui
@@ -52,14 +56,25 @@ def load_with_offload(
     options: Options | None = None,
     **_: Any,
 ) -> SpillwayPatcher:
-    name, checkpoint = name or Path(path).name, read_model_file(path)
-    with blaming(path, "a diffusion model", checkpoint.tensors), loading_without_copies():
+    name, from_gguf = name or Path(path).name, is_gguf(path)
+    checkpoint = diffusion_model_in(Path(path)) if from_gguf else read_model_file(path)
+    # A GGUF file's layers have many types, so each must cast its own.
+    placed = _placed(options, device) | ({"custom_operations": comfy.ops.manual_cast} if from_gguf else {})
+    bf16 = addresses_of_bf16([checkpoint.tensors]) if from_gguf else None
+    with (
+        blaming(path, "a diffusion model", checkpoint.tensors),
+        loading_without_copies(fit_shapes if from_gguf else None),
+    ):
         stock = comfy.sd.load_diffusion_model_state_dict(
-            checkpoint.tensors, model_options=_placed(options, device), metadata=checkpoint.metadata
+            checkpoint.tensors, model_options=placed, metadata=checkpoint.metadata
         )
     if stock is None:
         raise CheckpointError(f"{path} is not a diffusion model that this ComfyUI knows.")
-    return _model(stock, name, weights, device, lambda **_: load_with_offload(path, name, weights, device, options))
+
+    def again(**_: Any) -> Any:
+        return load_with_offload(path, name, weights, device, options)
+
+    return _taken_over(stock, Kind.MODEL, name, weights, device, again, bf16)
 
 
 def load_clip_with_offload(
@@ -71,19 +86,23 @@ def load_clip_with_offload(
     embeddings: Any = None,
     options: Options | None = None,
 ) -> OffloadedCLIP:
-    name, states = name or joined(Path(path).name for path in paths), []
+    name = name or joined(Path(path).name for path in paths)
     # Choosing each shard of one encoder is choosing it once.
-    wholes = [str(whole_of(Path(path))) for path in paths]
-    for path in dict.fromkeys(wholes):
-        checkpoint = read_model_file(path)
-        states.append(comfy.utils.convert_old_quants(checkpoint.tensors, "", metadata=checkpoint.metadata)[0])
-    with blaming(name, "a text encoder", *states), loading_without_copies():
+    wholes = dict.fromkeys(whole_of(Path(path)) for path in paths)
+    from_gguf = text_encoders_in([path for path in wholes if is_gguf(path)])
+    states = [
+        from_gguf[path] if path in from_gguf else _encoder_in(path)
+        for path in wholes
+        if path in from_gguf or not is_gguf(path)
+    ]
+    bf16 = addresses_of_bf16(from_gguf.values()) if from_gguf else None
+    with blaming(name, "a text encoder", *states), loading_without_copies(fit_shapes if from_gguf else None):
         stock = comfy.sd.load_text_encoder_state_dicts(states, embeddings, clip_type, _placed(options, device))
 
     def again(**_: Any) -> Any:
         return load_clip_with_offload(paths, name, clip_type, weights, device, embeddings, options).patcher
 
-    return _clip(stock, name, weights, device, again)
+    return offloaded_clip(stock, _taken_over(stock, Kind.CLIP, name, weights, device, again, bf16))
 
 
 def load_checkpoint_with_offload(
@@ -117,9 +136,11 @@ def load_checkpoint_with_offload(
 
     model, clip, vae = loaded[:3]
     if model is not None:
-        model = _model(model, name, weights, device, lambda **_: again(Kind.MODEL)[0])
+        model = _taken_over(model, Kind.MODEL, name, weights, device, lambda **_: again(Kind.MODEL)[0])
     if clip is not None:
-        clip = _clip(clip, name, clip_weights, device, lambda **_: again(Kind.CLIP)[1].patcher)
+        clip = offloaded_clip(
+            clip, _taken_over(clip, Kind.CLIP, name, clip_weights, device, lambda **_: again(Kind.CLIP)[1].patcher)
+        )
     if vae is not None and vae.first_stage_model is not None:
         vae = _vae(vae, name, device, lambda **_: again(Kind.VAE)[2].patcher)
     return model, clip, vae
@@ -131,14 +152,9 @@ def _placed(options: Options | None, device: torch.device | None) -> dict[str, A
     return placed if device is None else {**placed, "load_device": device}
 
 
-def _model(
-    stock: Any, name: str, weights: str, device: torch.device | None, again: Callable[..., Any]
-) -> SpillwayPatcher:
-    return _taken_over(stock, Kind.MODEL, name, weights, device, again)
-
-
-def _clip(stock: Any, name: str, weights: str, device: torch.device | None, again: Callable[..., Any]) -> OffloadedCLIP:
-    return offloaded_clip(stock, _taken_over(stock, Kind.CLIP, name, weights, device, again))
+def _encoder_in(path: Path) -> dict[str, torch.Tensor]:
+    checkpoint = read_model_file(str(path))
+    return comfy.utils.convert_old_quants(checkpoint.tensors, "", metadata=checkpoint.metadata)[0]  # type: ignore[no-any-return]
 
 
 def _vae(stock: Any, name: str, device: torch.device | None, again: Callable[..., Any]) -> Any:
@@ -148,8 +164,15 @@ def _vae(stock: Any, name: str, device: torch.device | None, again: Callable[...
 
 
 def _taken_over(
-    owner: Any, kind: Kind, name: str, weights: str, device: torch.device | None, again: Callable[..., Any]
+    owner: Any,
+    kind: Kind,
+    name: str,
+    weights: str,
+    device: torch.device | None,
+    again: Callable[..., Any],
+    bf16_from_gguf: set[int] | None = None,
 ) -> SpillwayPatcher:
+    """`bf16_from_gguf` is None unless one of the model's files is GGUF."""
     stock, (quantizing, packing, product) = kind.patcher_of(owner), encoding_named(weights)
     model, origin = stock.model, origin_of(owner, kind, name)._replace(packing=packing)
     if (missing := missing_share(model)) > _MOST_MISSING:
@@ -157,7 +180,11 @@ def _taken_over(
             f"{name} lacks {missing:.0%} of the weights of the model that ComfyUI takes it for. "
             "Check that it is the right file and, for a text encoder, the right type."
         )
-    finish_loading(model, origin.dynamic, kind is Kind.MODEL and comfy.model_management.force_channels_last())
+    channels_last = kind is Kind.MODEL and comfy.model_management.force_channels_last() and not origin.dynamic
+    if bf16_from_gguf is not None:
+        settle_types(model, bf16_from_gguf, origin.dynamic, model.get_dtype_inference() if kind is Kind.MODEL else None)
+        origin = origin._replace(is_gguf=True, dynamic=False)
+    finish_loading(model, origin.dynamic, channels_last)
     patcher = make_ours(stock, origin)
     patcher.load_device, patcher.offload_device = device or stock.load_device, _HOST
     patcher.cached_patcher_init = (again, ())

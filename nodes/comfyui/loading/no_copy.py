@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import comfy.model_management
@@ -19,17 +19,31 @@ from ..running.stock_state import fill_in_and_cast_buffers
 
 _LAZY = "_spillway_is_lazy"
 
+Fit = Callable[[torch.nn.Module, dict[str, torch.Tensor], str], None]
+
 
 @contextlib.contextmanager
-def loading_without_copies() -> Iterator[None]:
+def loading_without_copies(fit: Fit | None = None) -> Iterator[None]:
+    """`fit` may change a module's tensors in the state dict, just before that module loads them."""
     thread = threading.get_ident()
     hooks: dict[torch.nn.Module, Any] = {}
     lazy: set[torch.nn.Module] = set()
 
+    def before_loading(
+        module: torch.nn.Module, state_dict: Any, prefix: str, metadata: dict[str, Any], *_: Any
+    ) -> None:
+        metadata["assign_to_params_buffers"] = True
+        if fit is not None:
+            fit(module, state_dict, prefix)
+
+    def load_lazy(module: torch.nn.Module, *args: Any) -> None:
+        before_loading(module, *args)
+        type(module)._load_from_state_dict(module, *args)
+
     def on_parameter(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> Any:
         if threading.get_ident() != thread or module in hooks:
             return None
-        hooks[module] = module._register_load_state_dict_pre_hook(_assign_instead_of_copying)
+        hooks[module] = module.register_load_state_dict_pre_hook(before_loading)
         # Nothing touches these pages, but Windows would charge the whole model to the page file for them.
         if name == "weight" and _is_linear_op_being_built(module):
             return torch.nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
@@ -39,7 +53,7 @@ def loading_without_copies() -> Iterator[None]:
         if threading.get_ident() == thread and module is not None and _is_lazy(module) and module not in lazy:
             lazy.add(module)
             # Its own loading runs no hooks.
-            module.__dict__.update(_load_from_state_dict=functools.partial(_load_by_assigning, module), **{_LAZY: True})
+            module.__dict__.update(_load_from_state_dict=functools.partial(load_lazy, module), **{_LAZY: True})
 
     registrations = [
         register_module_parameter_registration_hook(on_parameter),
@@ -70,7 +84,7 @@ def finish_loading(model: torch.nn.Module, dynamic: bool, channels_last: bool) -
             for name, parameter in module.named_parameters(recurse=False):
                 if type(parameter) is not torch.nn.Parameter:
                     continue
-                if channels_last and not dynamic and parameter.dim() == 4:
+                if channels_last and parameter.dim() == 4:
                     parameter.data = parameter.detach().to(memory_format=torch.channels_last)
                 else:
                     parameter.data = parameter.detach().contiguous()
@@ -114,15 +128,6 @@ def _is_lazy(module: torch.nn.Module) -> bool:
         return False
     weight = module._parameters.get("weight")
     return isinstance(module, torch.nn.Linear | torch.nn.Embedding) and (weight is None or weight.is_meta)
-
-
-def _load_by_assigning(module: torch.nn.Module, state_dict: Any, prefix: str, metadata: Any, *args: Any) -> None:
-    _assign_instead_of_copying(state_dict, prefix, metadata)
-    type(module)._load_from_state_dict(module, state_dict, prefix, metadata, *args)
-
-
-def _assign_instead_of_copying(state_dict: Any, prefix: str, local_metadata: dict[str, Any], *_: Any) -> None:
-    local_metadata["assign_to_params_buffers"] = True
 
 
 class _CopyOnWrite(TorchFunctionMode):

@@ -7,7 +7,7 @@ import comfy.model_management
 import torch
 from comfy.quant_ops import QuantizedTensor
 
-from ....offload_core.facade import Encoding, Product, ReadRows, Recipe, Scope, encoded_layers
+from ....offload_core.facade import Encoding, Product, ReadRows, Recipe, Scope, encoded_layers, gguf_kind
 from ..running.model import WORKING_BYTES
 
 
@@ -29,6 +29,9 @@ def quantize_model(
 
 
 def _rows_of_quantized(weight: Any, device: torch.device) -> ReadRows:
+    if gguf_kind(weight):
+        whole = weight.to(device, copy=True)
+        return lambda start, stop: whole[start:stop]
     values, params = weight._qdata, weight.params
     outputs, inputs = weight.shape
     if values.shape != weight.shape or params.scale.numel() not in (1, outputs):

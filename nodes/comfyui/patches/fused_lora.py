@@ -13,7 +13,7 @@ import torch
 from comfy.quant_ops import QuantizedTensor
 from comfy.weight_adapter import LoRAAdapter
 
-from ....offload_core.facade import LowRank, is_plain, low_rank_kernels
+from ....offload_core.facade import Float32LowRank, LowRank, float32_low_rank_kernels, is_plain, low_rank_kernels
 from .calculation import Calculation
 from .low_rank import WHOLE, Term
 
@@ -59,6 +59,54 @@ def fused_sum(
     return target
 
 
+def fused_float32_sum(
+    weight: torch.Tensor, terms: Sequence[Term], operands: Sequence[torch.Tensor], dtype: torch.dtype
+) -> torch.Tensor | None:
+    """As `fused_sum`, but each product is made in float32 and then rounded to `dtype`."""
+    kernels, ups, downs = float32_low_rank_kernels(weight.device, dtype), operands[::2], operands[1::2]
+    if kernels is None or any(term.inputs is not WHOLE for term in terms) or not _rounds_as_stock(kernels, dtype):
+        return None
+    precision = torch.backends.cuda.matmul.allow_tf32
+    for up, down in zip(ups, downs, strict=True):
+        is_dense = up.is_contiguous() and down.is_contiguous()
+        if not (is_dense and _multiplies_as_stock(kernels, len(up), *down.shape, precision)):
+            return None
+    target = dense(weight, dtype).contiguous()
+    for (strength, rows, _), up, down in zip(terms, ups, downs, strict=True):
+        kernels.add(target if rows is WHOLE else target[rows], up.float(), down.float(), strength)
+    return target
+
+
+@functools.cache
+def _multiplies_as_stock(kernels: Float32LowRank, rows: int, rank: int, columns: int, *_: object) -> bool:
+    if not kernels.takes(rows, columns, rank):
+        return False
+    up, down = _random(kernels.device, torch.float32, (rows, rank), (rank, columns))
+    kernels.add(difference := torch.mm(up, down), up, down, -1.0)
+    if differs := bool(difference.abs_().max()):
+        logger.debug("Spillway: LoRAs of rank %d on %d x %d take stock's slower path.", rank, rows, columns)
+    return not differs
+
+
+@functools.cache
+def _rounds_as_stock(kernels: Float32LowRank, dtype: torch.dtype) -> bool:
+    """A product of rank 1 has no order of summing."""
+    up, down, weight = _random(kernels.device, torch.float32, (512, 1), (1, 512), (512, 512))
+    expected = _stocks_sum(up, down, weight.to(dtype, copy=True), torch.float32)
+    kernels.add(ours := weight.to(dtype), up, down, _PROBE_STRENGTH)
+    return torch.equal(ours, expected)
+
+
+def _random(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, int]) -> list[torch.Tensor]:
+    generator = torch.Generator(device).manual_seed(0)
+    return [torch.randn(shape, generator=generator, dtype=dtype, device=device) for shape in shapes]
+
+
+def _stocks_sum(up: torch.Tensor, down: torch.Tensor, weight: torch.Tensor, product_dtype: torch.dtype) -> torch.Tensor:
+    patch = _PROBE_STRENGTH, LoRAAdapter(set(), (up, down, None, None, None, None)), 1.0, None, None
+    return Calculation("a probe", product_dtype, is_plain=False).run([patch], weight)
+
+
 def _source(kernels: LowRank, weight: Any, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
     """What the kernel reads: fp8 values and perhaps their one scale, or else the weight in the sum's type."""
     if is_plain(weight) and weight.dtype in _FP8:
@@ -92,13 +140,8 @@ def _scales_as_stock(kernels: LowRank, weight: Any, dtype: torch.dtype) -> bool:
 def _matches_stock(kernels: LowRank, dtype: torch.dtype, rows: int, rank: int, columns: int, *_: object) -> bool:
     if not kernels.takes(rows, columns, rank):
         return False
-    generator = torch.Generator(kernels.device).manual_seed(0)
-    up, down, ours = (
-        torch.randn(shape, generator=generator, dtype=dtype, device=kernels.device)
-        for shape in ((rows, rank), (rank, columns), (rows, columns))
-    )
-    patch = _PROBE_STRENGTH, LoRAAdapter(set(), (up, down, None, None, None, None)), 1.0, None, None
-    expected = Calculation("a probe", dtype, is_plain=False).run([patch], ours.clone())
+    up, down, ours = _random(kernels.device, dtype, (rows, rank), (rank, columns), (rows, columns))
+    expected = _stocks_sum(up, down, ours.clone(), dtype)
     kernels.add(ours, None, up, down, _PROBE_STRENGTH, ours)
     if not (matches := torch.equal(ours, expected)):
         logger.debug("Spillway: LoRAs of rank %d on %d x %d take stock's slower path.", rank, rows, columns)

@@ -12,7 +12,7 @@ from comfy.quant_ops import QuantizedTensor
 from comfy.weight_adapter import BOFTAdapter, OFTAdapter, WeightAdapterBase
 
 from .calculation import Calculation
-from .fused_lora import dense, fused_sum
+from .fused_lora import dense, fused_float32_sum, fused_sum
 from .low_rank import Term
 
 
@@ -36,6 +36,11 @@ class Arithmetic(NamedTuple):
         return cls(comfy.model_management.lora_compute_dtype(device), torch.float32, comfy.utils.string_to_seed(key))
 
     @classmethod
+    def as_gguf(cls, input_dtype: torch.dtype | None) -> "Arithmetic":
+        """ComfyUI-GGUF's, for a weight that it decodes to this type at each use. It merges the others, in float32."""
+        return cls(input_dtype or torch.float32, torch.float32, 0, is_in_type_of_input=input_dtype is not None)
+
+    @classmethod
     def float32(cls, key: str) -> "Arithmetic":
         return cls(torch.float32, torch.float32, comfy.utils.string_to_seed(key))
 
@@ -57,6 +62,8 @@ class PatchList:
         values = None
         if self._terms is not None and weight_dtype == product_dtype:
             values = fused_sum(weight, self._terms, operands, weight_dtype)
+        if values is None and self._terms is not None and is_in_type_of_input and product_dtype == torch.float32:
+            values = fused_float32_sum(weight, self._terms, operands, weight_dtype)
         if values is None:
             arrived = iter(operands)
             values = self._calculation.run(self._with_operands(lambda _: next(arrived)), dense(weight, weight_dtype))

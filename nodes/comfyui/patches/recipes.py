@@ -11,7 +11,9 @@ import comfy.ops
 import torch
 from comfy.quant_ops import QuantizedTensor
 
-from ....offload_core.facade import EncodedWeight, Layout, Override, Patch, Recipe, Stored, is_plain
+from ....offload_core.facade import EncodedWeight, Layout, Override, Patch, Recipe, Stored, gguf_kind, is_plain
+from ..gguf.layers import DECODES_AT_USE
+from ..origin import Origin
 from .lora import Arithmetic, PatchList, needs_float32
 from .low_rank import low_rank_branch, low_rank_terms
 
@@ -34,13 +36,15 @@ class _Owner(NamedTuple):
     is_large_op: bool
     multiplies_quantized: bool  # If so, a patched weight must be rounded to its own format again.
     casts_to_its_input: bool
+    decodes_at_use: bool
+    is_table: bool
 
 
 class RecipeBook:
-    def __init__(self, model: Any, device: torch.device, dynamic: bool, compute_dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, device: torch.device, origin: Origin, compute_dtype: torch.dtype) -> None:
         self.compute_dtype = compute_dtype
         self._device = device
-        self._dynamic = dynamic
+        self._dynamic, self._is_gguf = origin.dynamic, origin.is_gguf
         self._owners: dict[str, _Owner] = {}
         for prefix, module in model.named_modules():
             parameters = dict(module.named_parameters(recurse=False))
@@ -54,6 +58,8 @@ class RecipeBook:
                     is_large and name in ("weight", "bias"),
                     name == "weight" and _multiplies_quantized(module),
                     is_op and _casts_to_its_input(module),
+                    name == "weight" and DECODES_AT_USE in vars(module),
+                    isinstance(module, torch.nn.Embedding),
                 )
 
     def for_patches(
@@ -68,7 +74,9 @@ class RecipeBook:
         recipes = {}
         for key, each in stored.items():
             own, new_shape, wrapped = patches.get(key, ()), resized.get(key), key in wrappers
-            if isinstance(each.tensor, EncodedWeight):
+            if gguf_kind(each.tensor):
+                recipes[key] = self._for_gguf(key, each.tensor, self._owners[key], own, new_shape, wrapped)
+            elif isinstance(each.tensor, EncodedWeight):
                 recipes[key] = self._for_encoded(key, each.tensor, own, new_shape, wrapped)
             else:
                 owner = self._owners[key]
@@ -115,6 +123,28 @@ class RecipeBook:
         decoded = torch.empty(new_shape or tensor.shape, dtype=dtype, device="meta")
         return Recipe(dtype, patch, self._scratch_bytes(decoded, None, arithmetic, wrapped))
 
+    def _for_gguf(
+        self,
+        key: str,
+        tensor: torch.Tensor,
+        owner: _Owner,
+        patches: Sequence[Any],
+        new_shape: tuple[int, ...] | None,
+        wrapped: bool,
+        input_dtype: torch.dtype | None = None,
+    ) -> Recipe:
+        """It is decoded straight to the type of its layer's input, and patched in that."""
+        dtype, patch, arithmetic = tensor.dtype if owner.is_table else input_dtype or self.compute_dtype, None, None
+        if patches:
+            arithmetic = Arithmetic.as_gguf(None if owner.is_table else dtype)
+            terms = low_rank_terms(patches, tensor.shape) if tensor.dim() == 2 else None
+            patch_list = PatchList(key, patches, arithmetic, terms)
+            patch = Patch(patch_list.apply, patch_list.operands, shape=new_shape)
+        decoded = torch.empty(new_shape or tensor.shape, dtype=self.compute_dtype, device="meta")
+        for_input = functools.partial(self._for_gguf, key, tensor, owner, patches, new_shape, wrapped)
+        scratch_bytes = self._scratch_bytes(decoded, None, arithmetic, wrapped)
+        return Recipe(dtype, patch, scratch_bytes, wrapped, dtype, for_input if owner.casts_to_its_input else None)
+
     def _arithmetic(
         self,
         key: str,
@@ -125,6 +155,11 @@ class RecipeBook:
         input_dtype: torch.dtype,
     ) -> Arithmetic:
         """Where stock's depends on whether the weight is resident, this is what it does to one that streams."""
+        if self._is_gguf and is_plain(tensor):
+            at_use = owner.decodes_at_use and owner.casts_to_its_input
+            return Arithmetic.as_gguf(input_dtype if at_use else None)._replace(
+                rounds_back=not at_use or dtype == input_dtype
+            )
         if needs_float32(patches):
             return Arithmetic.float32(key)
         if not owner.is_large_op or streams_nothing_on(self._device):

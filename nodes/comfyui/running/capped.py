@@ -23,9 +23,12 @@ def handles_its_own_weights(patcher: Any) -> bool:
         classes = [each for each in type(patcher).__mro__ if each is not comfy.model_patcher.ModelPatcher]
         if any(_HANDLING_WEIGHTS & vars(each).keys() for each in classes):
             return True
-    if _HANDLING_WEIGHTS & vars(patcher).keys():
-        return True
-    return any(map(_has_its_own_format, patcher.model.modules()))
+    return overrides_weight_methods(patcher) or any(map(_has_its_own_format, patcher.model.modules()))
+
+
+def overrides_weight_methods(patcher: Any) -> bool:
+    """On the object itself."""
+    return bool(_HANDLING_WEIGHTS & vars(patcher).keys())
 
 
 def _has_its_own_format(op: torch.nn.Module) -> bool:

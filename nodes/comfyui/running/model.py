@@ -11,7 +11,8 @@ import torch
 
 from ....offload_core.facade import MIB, PURE_LAYERS_FROM, CheckpointError, Controls, NotCopied, offload
 from .. import flags
-from ..origin import Origin
+from ..gguf.borrowing import Borrowed
+from ..origin import Kind, Origin
 from ..patches.int8 import shorten_int8_layers
 from ..patches.recipes import RecipeBook
 from ..progress import watched_by_comfyui
@@ -78,6 +79,9 @@ class OffloadedModel(NotCopied):
         self._claim = Claim(self.give_back)
         if origin.is_adopted:
             unload_stock(patcher, origin)
+        self._borrowed = None
+        if origin.is_adopted and origin.is_gguf:
+            self._borrowed = Borrowed(model, model.get_dtype_inference() if self.kind is Kind.MODEL else torch.float16)
         self._switches = OpSwitches(model, origin.dynamic)
         self._overrides = [
             StateWithoutHandles(model),
@@ -86,6 +90,8 @@ class OffloadedModel(NotCopied):
         ]
         try:
             self._files.move_onto_files(model, flags.may_map_files(), watched_by_comfyui())
+            if self._borrowed is not None:
+                self._borrowed.leave_its_maps(model)
             fill_in_and_cast_buffers(model, casts=origin.dynamic)
             self._start_engine(patcher)
         except BaseException:
@@ -188,7 +194,7 @@ class OffloadedModel(NotCopied):
 
     def _set_recipes(self, patcher: Any, patches: Any, wrappers: Any) -> None:
         compute_dtype = self.origin.compute_dtype or patcher.model.get_dtype_inference()
-        book = RecipeBook(patcher.model, self._device, self.origin.dynamic, compute_dtype)
+        book = RecipeBook(patcher.model, self._device, self.origin, compute_dtype)
         self.controls.set_recipes(book.for_patches(self.controls.stored(), patches, wrappers))
 
     def _start_engine(self, patcher: Any) -> None:
@@ -216,6 +222,8 @@ class OffloadedModel(NotCopied):
             override.remove()
         if for_stock:
             with reloading_if_a_file_changed(self.origin.is_adopted):
+                if self._borrowed is not None:  # That pack never writes to its tensors, so they may stay on our maps.
+                    self._borrowed.give_back(model)
                 self._files.move_off_files(model)
 
     def give_back_if_stock_has_loaded(self) -> None:

@@ -155,6 +155,8 @@ class SpillwayPatcher(HasSettings, ModelPatcher):
 
     def get_key_patches(self, filter_prefix: str | None = None) -> Any:
         """A quantized weight's scales have keys of their own, which stock looks for as attributes and fails on."""
+        if self.origin.is_gguf:  # Until it is taken, ComfyUI-GGUF's model shows empty weights.
+            self.offloaded.rest()
         self._rest()
         state = {key: value for key, value in self.model_state_dict().items() if _is_attribute(self.model, key)}
         return ModelPatcher.get_key_patches(

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ....offload_core.facade import (
     PLAIN_DTYPE_ATTRIBUTE,
@@ -82,6 +83,8 @@ class StockFiles:
         return _with_changed_parts(parameter, mapped)
 
     def _as_stock_had_it(self, parameter: torch.Tensor) -> torch.Tensor:
+        if not (is_plain(parameter) or is_traceable_wrapper_subclass(parameter)):
+            return parameter  # Another pack's.
         dtype = parameter.__dict__.get(PLAIN_DTYPE_ATTRIBUTE)
 
         def unmapped(part: torch.Tensor) -> torch.Tensor:

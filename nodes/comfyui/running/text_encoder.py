@@ -9,7 +9,15 @@ import comfy.sd
 import torch
 from comfy.quant_ops import QuantizedTensor
 
-from ....offload_core.facade import MIB, Override, gather_before_forward, look_up_on_cpu, plain_rows
+from ....offload_core.facade import (
+    MIB,
+    Override,
+    gather_before_forward,
+    gguf_kind,
+    gguf_rows,
+    look_up_on_cpu,
+    plain_rows,
+)
 from ..mixins import recast
 from ..patches.recipes import LARGEST_PRELOADED_OP, CastsItself
 from .model import held_model
@@ -91,6 +99,8 @@ def _embedded(tokens: Any) -> list[dict[str, Any]]:
 
 
 def _rows(table: Any, indices: torch.Tensor) -> torch.Tensor:
+    if gguf_kind(table):
+        return gguf_rows(table, indices)
     if not isinstance(table, QuantizedTensor):
         return plain_rows(table, indices)
     # ComfyUI quantizes a table only with one scale, or one for each row.

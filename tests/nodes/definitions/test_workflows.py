@@ -139,7 +139,7 @@ def test_the_device_is_chosen_on_the_loader_or_by_comfyuis_node(server):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("t5-Q4_K.gguf", "t5-Q4_K.gguf is a GGUF file"), ("../vae/vae.safetensors", "is not a model in")],
+    [("absent.gguf", "is not a model in"), ("../vae/vae.safetensors", "is not a model in")],
 )
 def test_a_name_that_is_not_offered_is_refused_when_queued(server, name, message):
     workflow = with_our_loaders(flux_job(INDEX, ["clip_l.safetensors", name], "vae.safetensors", "a dam", 16, 1))

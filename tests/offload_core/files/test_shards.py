@@ -86,7 +86,7 @@ def test_any_weight_map_opens_or_is_refused_clearly(tmp_path):
 @pytest.mark.parametrize(
     ("name", "contents", "cause"),
     [
-        ("flux-Q4_K.GGUF", b"GGUF\x03\0\0\0" + bytes(64), "is a GGUF file"),
+        ("flux-Q4_K.GGUF", b"GGUF\x03\0\0\0" + bytes(64), "is not a diffusion model"),
         ("renamed.safetensors", b"GGUF\x03\0\0\0" + bytes(64), "is a GGUF file"),
         ("page.ckpt", b"<!doctype html>", "is not a torch checkpoint"),
         ("nf4.safetensors", "img_in.weight.absmax", "layout of bitsandbytes"),

@@ -1,0 +1,1 @@
+"""Decodes the block formats of GGUF files."""

@@ -1,6 +1,7 @@
 """Looks into an engine from any thread. It takes no lock, so it never waits for a step or holds one up."""
 
 import dataclasses
+from collections import Counter
 from enum import Enum
 from typing import NamedTuple
 
@@ -63,7 +64,12 @@ class Insight:
         )
 
     def encoding(self) -> str:
-        return next((each.storage for each in self._engine.parameters.large if each.storage is not DENSE), DENSE).name
+        """The one that holds the most bytes, since a GGUF file has several."""
+        nbytes = Counter[str]()
+        for each in self._engine.parameters.large:
+            if each.storage is not DENSE:
+                nbytes[each.storage.name] += each.stored_layout.nbytes
+        return max(nbytes, key=nbytes.__getitem__, default=DENSE.name)
 
     def layers(self) -> list[Layer]:
         """In running order once that is known, and then those that have not run."""

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import PIL.Image
 import pytest
 import safetensors.torch
-from batch_support import PICTURES, SEEDS, VAE, WORKFLOW, finish, pixels_by_seed, seeded_rows, stock
-from comfy_support import DEVICE, SERVED_FLUX
+from batch_support import MODEL, PICTURES, SEEDS, VAE, WORKFLOW, finish, pixels_by_seed, seeded_rows, stock
+from comfy_support import DEVICE
 
 from testbed.batches import manifest, printed
 from testbed.jobs import node
@@ -58,7 +58,7 @@ def test_after_ctrl_c_and_a_deleted_file_a_rerun_does_only_what_is_missing(batch
 
 def test_a_row_records_the_models_and_the_picture_that_it_read(batches):
     for entry in manifest(batches.in_process):
-        assert {Path(path).name for path in entry["sources"]} == {SERVED_FLUX, VAE, entry["values"]["3.image"]}
+        assert {Path(path).name for path in entry["sources"]} == {MODEL, VAE, entry["values"]["3.image"]}
 
 
 def test_a_finished_batch_runs_nothing(batches, tmp_path):

@@ -8,7 +8,8 @@ import time
 
 import numpy as np
 import PIL.Image
-from comfy_support import DEVICE, SERVED_FLUX
+from comfy_support import DEVICE
+from gguf_support import flux_gguf
 
 from testbed.batches import Bench, manifest, printed
 from testbed.jobs import node
@@ -16,11 +17,11 @@ from testbed.jobs import node
 FLAGS = os.environ.get("SPILLWAY_TEST_FLAGS", "").split()
 # Without the flag, each of a batch's processes imports torch in another one, to look for a GPU.
 ON_THIS_DEVICE = [*FLAGS, *(["--cpu"] if DEVICE.type == "cpu" else [])]
-VAE = "for-batches.safetensors"  # The server is shared with tests that bring their own.
+MODEL, VAE = "for-batches.gguf", "for-batches.safetensors"  # The server is shared with tests that bring their own.
 PICTURES = ("weir.png", "堰 2.png")
 SAMPLING = {"steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 0.8}
 WORKFLOW = {
-    "1": node("SpillwayLoadWithOffload", model_name=SERVED_FLUX, weights="as stored"),
+    "1": node("SpillwayLoadWithOffload", model_name=MODEL, weights="as stored"),
     "2": node("VAELoader", vae_name=VAE),
     "3": node("LoadImage", image=PICTURES[0]),
     "4": node("VAEEncode", pixels=["3", 0], vae=["2", 0]),
@@ -41,7 +42,7 @@ def seeded_rows(notes={}):  # noqa: B006
 
 
 def stock(base, models):
-    for path, folder, name in ((models.flux(), "diffusion_models", SERVED_FLUX), (models.vae, "vae", VAE)):
+    for path, folder, name in ((flux_gguf(models, "Q8_0"), "diffusion_models", MODEL), (models.vae, "vae", VAE)):
         (base / "models" / folder).mkdir(parents=True, exist_ok=True)
         if not (base / "models" / folder / name).exists():
             shutil.copy(path, base / "models" / folder / name)

@@ -9,8 +9,9 @@ import psutil
 import pytest
 import torch
 from comfy_support import SERVED_FLUX as MODEL
+from gguf_support import flux_gguf
 
-from spillway.offload_core.base.sizes import format_size
+from spillway.offload_core.base.sizes import MIB, format_size
 from testbed.server import JobError
 from testbed.workflows import EXAMPLE, headless_example, inputs_of, with_stock_loader
 
@@ -170,3 +171,17 @@ def test_a_stock_loader_whose_file_was_overwritten_runs_again_after_one_failed_j
     with pytest.raises(JobError, match=r"overwritten\.safetensors has been changed"):
         server.run(workflow)
     assert torch.equal(server.run(workflow), server.run(with_stock_loader(workflow)))
+
+
+def test_a_gguf_file_is_listed_and_streams_under_its_budget(server, models):
+    path, name = flux_gguf(models), f"small{os.sep}Flux Q4_K.GGUF"
+    (folder := server.base_directory / "models" / "diffusion_models" / "small").mkdir()
+    shutil.copy(path, folder.parent / name)
+    inputs = server.request("/object_info/SpillwayLoadWithOffload")["SpillwayLoadWithOffload"]["input"]["required"]
+    assert name in inputs["model_name"][1]["options"]
+    resident = server.run(headless_example(name, pixels=64, steps=3))
+    vram = format_size(server.models()[0]["minimum_bytes"] + 2 * MIB)
+    assert torch.equal(server.run(headless_example(name, vram=vram, pixels=64, steps=3)), resident)
+    status = server.models()[0]
+    assert (status["name"], status["private_ram_bytes"]) == (name, 0)
+    assert status["streamed_bytes_per_step"] > 0

@@ -37,7 +37,9 @@ def server(tmp_path_factory, models):
     """The examples' files are empty, which is enough for ComfyUI to accept them."""
     base = tmp_path_factory.mktemp("page")
     named = {
-        name for example in EXAMPLES for name in re.findall(r'"([\w.-]+\.safetensors)"', example.read_text("utf-8"))
+        name
+        for example in EXAMPLES
+        for name in re.findall(r'"([\w.-]+\.(?:safetensors|gguf))"', example.read_text("utf-8"))
     }
     for folder in ("checkpoints", "diffusion_models", "loras", "text_encoders", "vae"):
         (base / "models" / folder).mkdir(parents=True)

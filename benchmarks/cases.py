@@ -1,6 +1,6 @@
 """What the benchmark runs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 SPILLWAY, DEFAULT, MMGP = "Spillway", "ComfyUI default", "mmgp"
@@ -41,6 +41,10 @@ class Case:
     beside_quantized: bool = False  # A row of the table of encodings.
     cfg: float = 1.0
     text_tokens: int = 512
+
+    def made_small(self) -> "Case":
+        latent = *next(iter(self.latents.values()))[:-2], 4, 4
+        return replace(self, latents={"small": latent}, text_tokens=8, steps=min(self.steps, 5))
 
 
 BOTH = (SPILLWAY, DEFAULT)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
-from cases import ALL_IN_VRAM, GGUF_CASES, GGUF_ENCODER, GGUF_PEER, SPILLWAY, STEPS, Case, Latents, Result
+from cases import ALL_IN_VRAM, GGUF_CASES, GGUF_ENCODER, GGUF_PEER, SPILLWAY, STEPS, Case, Result
 from processes import comfyui_process
 from tables import table
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from card import Card
 
 _GIB = 1 << 30
-_SMALL_LATENT: Latents = {"small": (1, 16, 4, 4)}
 _SETTLING_STEPS = 1  # After the first, which no result has.
 
 
@@ -93,7 +92,7 @@ def main() -> None:
         sys.exit("The benchmark needs a CUDA GPU. Only --small runs without one.")
     cases = [dataclasses.replace(case, steps=options.steps) for case in GGUF_CASES if case.name in options.cases]
     if options.small:  # ComfyUI knows T5-XXL in one size only.
-        cases = [dataclasses.replace(case, latents=_SMALL_LATENT, text_tokens=8) for case in cases if case.latents]
+        cases = [case.made_small() for case in cases if case.latents]
     folder = options.folder.resolve() / ("small" if options.small else "full")
     names = {case.model for case in cases} | {"lora" for case in cases if case.lora}
     with comfyui_process(folder) as process:

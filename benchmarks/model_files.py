@@ -52,4 +52,5 @@ def prepare(folder: Path, names: Collection[str], small: bool) -> None:
     }
     provide(folder, {name: contents[name] for name in (*names, "warm-up")})
     # So that the first contender does not pay for reading CUDA's libraries from disk.
-    run_case(DEFAULT, dataclasses.replace(CASES[0], model="warm-up", latents={"": (1, 16, 32, 32)}), folder)
+    warm_up = dataclasses.replace(CASES[0], model="warm-up", latents={"": (1, 16, 32, 32)})
+    run_case(DEFAULT, warm_up.made_small() if small else warm_up, folder)

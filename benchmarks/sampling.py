@@ -93,8 +93,8 @@ def chosen(cases: Sequence[Case], options: argparse.Namespace) -> list[Case]:
     for case in (case for case in cases if case.name in (options.cases or [case.name])):
         latents = {size: shape for size, shape in case.latents.items() if _short_name(size) in options.sizes}
         if latents:
-            small = {"small": (*next(iter(latents.values()))[:-2], 4, 4)}
-            kept.append(dataclasses.replace(case, latents=small if options.small else latents))
+            sized = dataclasses.replace(case, latents=latents)
+            kept.append(sized.made_small() if options.small else sized)
     return kept
 
 

@@ -66,12 +66,32 @@ def pytest_collection_finish():
     """All that was imported would otherwise be searched for garbage before every test."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(200_000)
     gc.enable()
+
+
+def pytest_itemcollected(item):
+    """A mark, since skipping in the fixture would set up the others first."""
+    import torch
+
+    if hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda":
+        item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def earlier_files_objects_frozen():
+    """What they imported or cached would otherwise be searched too."""
+    drop_models()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def no_models_left_over():
     """Arbiters are shared by the process, so one test's models must be gone before the next."""
+    drop_models()
+
+
+def drop_models():
     import comfy.model_management
 
     comfy.model_management.unload_all_models()
@@ -83,8 +103,6 @@ def no_models_left_over():
 def device(request):
     import torch
 
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
     return torch.empty(0, device=request.param).device
 
 

@@ -26,6 +26,8 @@ def is_plain(value: object) -> bool:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill one run of memory, in any order of dimensions."""
+    if tensor.is_contiguous():
+        return True
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
 
 

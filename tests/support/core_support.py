@@ -15,8 +15,9 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 
 
 def jobs_for(capability, jobs):
-    """Without a GPU, only sm_86 compiles all the variants of a kernel, and each other architecture every fifth."""
-    return jobs if capability == 86 or torch.cuda.is_available() else jobs[capability // 3 % 5 :: 5]
+    """Without a GPU, the architectures from sm_80 on share a kernel's variants: each compiles every fifth."""
+    turn = (75, 80, 86, 89, 90, 120).index(capability) % 5
+    return jobs if torch.cuda.is_available() else jobs[turn::5]
 
 
 class Block(torch.nn.Module):

@@ -12,7 +12,18 @@ from testbed.paths import CHECKOUT
 TOOLS = ("memcheck", "racecheck", "synccheck")
 # cuda-bindings asks the driver for functions that it may not have, and each such answer would count as an error.
 OPTIONS = ["--error-exitcode", "1", "--report-api-errors", "no"]
-KERNELS = ("decode", "fused", "sum_shares", "survey", "encode", "add_low_rank", "decode_blocks", "add_in_float32")
+KERNELS = (
+    "decode",
+    "fused",
+    "sum_shares",
+    "survey",
+    "encode",
+    "add_low_rank",
+    "decode_blocks",
+    "add_in_float32",
+    "quantize_rows",
+    "scale_sums",
+)
 OUR_KERNELS = [word for name in KERNELS for word in ("--kernel-name", f"kne={name}")]
 # Without ComfyUI, whose allocator hooks the driver as the sanitizer does.
 TESTS = """
@@ -27,6 +38,7 @@ GROUPS = (
     "every_block and packed_as1",
     "decode_kernel or kernels_equal or low_rank",
     "gguf_kernel or float32_sum",
+    "operand_kernel or sums_kernel",
 )
 
 

@@ -1,0 +1,112 @@
+"""Launches the kernels of 8-bit operands on one card."""
+
+import functools
+import struct
+from collections.abc import Callable, Hashable
+
+import torch
+
+from ..gguf import launcher as gguf
+from ..gguf.blocks import FORMATS
+from ..marlin.packing import Format
+from ..runtime.launch import Card, Geometry, Kernel
+from .reference import FP8, INT8, LARGEST_CODE, Operand, rotation_stages
+
+FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+_RUN, _THREADS, _MOST_CHUNKS = 16, 256, 8
+WIDEST = _RUN * _THREADS * _MOST_CHUNKS  # A row must fit in a block's registers.
+
+# What rows are read from: floats of a type, a GGUF type's blocks, or Marlin's codes of so many bits.
+SourceKind = torch.dtype | str | int
+
+_ROWS_ARGUMENTS, _SUMS_ARGUMENTS = struct.Struct("4PQ3If"), struct.Struct("5P2I")
+_ROWS_FOR_A_THREAD, _SUMS_THREADS = 8, 128
+_SHAPES_REMEMBERED = 4096
+
+
+def constants(source: SourceKind, code_dtype: torch.dtype, width: int) -> dict[str, int]:
+    own = {"IS_FP8": code_dtype == FP8, "STAGES": rotation_stages(code_dtype, width), "CHUNKS": _chunks(width)}
+    if isinstance(source, str):
+        return own | gguf.constants(FORMATS[source], torch.float16) | {"FROM_GGUF": True}
+    if isinstance(source, int):
+        return own | {"MARLIN_BITS": source}
+    return own | {"IS_BF16": source == torch.bfloat16, "SOURCE_BYTES": source.itemsize}
+
+
+def sums_constants(dtype: torch.dtype) -> dict[str, int]:
+    return {"IS_BF16": dtype == torch.bfloat16, "TARGET_BYTES": dtype.itemsize, "ROWS": _ROWS_FOR_A_THREAD}
+
+
+class EightBitKernels:
+    """Widths are multiples of 64, up to `WIDEST`, and there is at least one row. Tensors are on this card."""
+
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        remembered = functools.lru_cache(_SHAPES_REMEMBERED)
+        self._rows_kernel: Callable[[Hashable, torch.dtype, int, int], Kernel] = remembered(self._make_rows_kernel)
+        self._sums_kernel: Callable[[torch.dtype, int, int], Kernel] = remembered(self._make_sums_kernel)
+        self._rows_kernel(torch.bfloat16, INT8, 1, 256)  # So that a card that cannot run it says so now.
+
+    def quantize(self, rows: torch.Tensor, code_dtype: torch.dtype) -> Operand:
+        size = rows.element_size()
+        if rows.stride(1) != 1 or (rows.data_ptr() | rows.stride(0) * size) % 16:
+            rows = rows.clone(memory_format=torch.contiguous_format)
+        return self._launch(rows.dtype, rows, rows.stride(0) * size, (len(rows), rows.shape[1]), code_dtype)
+
+    def from_gguf(self, blocks: torch.Tensor, kind: str, shape: tuple[int, int], code_dtype: torch.dtype) -> Operand:
+        """A row must be whole blocks."""
+        return self._launch(kind, blocks, blocks.numel() // shape[0], shape, code_dtype)
+
+    def from_marlin(
+        self,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        packed_as: Format,
+        shape: tuple[int, int],
+        code_dtype: torch.dtype,
+    ) -> Operand:
+        groups = scales.data_ptr(), packed_as.group_size or shape[1], scales.shape[1]
+        return self._launch(packed_as.bits, codes, codes.stride(0), shape, code_dtype, groups)
+
+    def scale_sums(
+        self,
+        sums: torch.Tensor,
+        row_scales: torch.Tensor,
+        scales: torch.Tensor,
+        bias: torch.Tensor | None,
+        target: torch.Tensor,
+    ) -> None:
+        """All are contiguous. The bias has the target's type."""
+        if bias is not None and (bias.data_ptr() % 16 or not bias.is_contiguous()):
+            bias = bias.clone(memory_format=torch.contiguous_format)
+        addresses = (0 if each is None else each.data_ptr() for each in (sums, row_scales, scales, bias, target))
+        rows, fours = len(sums), sums.shape[1] // 4
+        self._sums_kernel(target.dtype, rows, fours)(_SUMS_ARGUMENTS.pack(*addresses, rows, fours))
+
+    def _launch(
+        self,
+        kind: SourceKind,
+        source: torch.Tensor,
+        row_bytes: int,
+        shape: tuple[int, int],
+        code_dtype: torch.dtype,
+        groups: tuple[int, int, int] = (0, 0, 0),
+    ) -> Operand:
+        codes, scales = source.new_empty(shape, dtype=code_dtype), source.new_empty(shape[0], dtype=torch.float32)
+        gain = 2.0 ** rotation_stages(code_dtype, shape[1]) / LARGEST_CODE[code_dtype]
+        addresses = source.data_ptr(), groups[0], codes.data_ptr(), scales.data_ptr()
+        arguments = _ROWS_ARGUMENTS.pack(*addresses, row_bytes, shape[1], *groups[1:], gain)
+        self._rows_kernel(kind, code_dtype, *shape)(arguments)
+        return Operand(codes, scales)
+
+    def _make_rows_kernel(self, kind: SourceKind, code_dtype: torch.dtype, rows: int, width: int) -> Kernel:
+        geometry = Geometry((rows, 1, 1), 32 * -(-width // (32 * _RUN * _chunks(width))))
+        return self._card.kernel("operands.cu", "quantize_rows", constants(kind, code_dtype, width), geometry)
+
+    def _make_sums_kernel(self, dtype: torch.dtype, rows: int, fours: int) -> Kernel:
+        geometry = Geometry((-(-rows // _ROWS_FOR_A_THREAD), -(-fours // _SUMS_THREADS), 1), _SUMS_THREADS)
+        return self._card.kernel("sums.cu", "scale_sums", sums_constants(dtype), geometry)
+
+
+def _chunks(width: int) -> int:
+    return -(-width // (_RUN * _THREADS))

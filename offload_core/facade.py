@@ -8,6 +8,7 @@ from .api.offloading import offload
 from .backends import backend_for, resolve_device
 from .base.errors import CheckpointError
 from .base.layout import Layout, is_plain, plain_parts, with_parts
+from .base.names import named_modules, plain_name
 from .base.overrides import NotCopied, Override, PlainState
 from .base.priority import Priority
 from .base.scope import Scope
@@ -18,8 +19,10 @@ from .base.watched import mend_broken_parameters, set_data
 from .encodings import cache_listing
 from .encodings.base import Encoding, Packing, Product, ReadRows
 from .encodings.cache import CacheBusyError
-from .encodings.choices import ENCODINGS, UNENCODED, encoding_named
+from .encodings.choices import ENCODINGS, UNENCODED, Choice, encoding_named
+from .encodings.eight_bit import eight_bit_for
 from .encodings.gguf import block_sizes, gguf_kind, gguf_rows, tensor_of, with_gguf_spec
+from .encodings.marlin import marlin_product, marlin_product_in_bf16
 from .encodings.on_card import float32_low_rank_kernels, low_rank_kernels
 from .encodings.tensor import EncodedWeight
 from .engine.forwards import PURE_LAYERS_FROM
@@ -35,6 +38,7 @@ from .files.torch_file import with_values
 from .insight.advice import verdict
 from .insight.outlook import Outlook
 from .insight.report import Report
+from .model.converting import Conversion
 from .model.quantizing import encoded_layers
 from .model.sites import PLAIN_DTYPE_ATTRIBUTE
 from .model.tables import gather_before_forward, plain_rows

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...offload_core.facade import Override, Packing
+from ...offload_core.facade import Choice, Override, encoding_named, marlin_product, marlin_product_in_bf16
 
 
 class Kind(Enum):
@@ -16,6 +16,11 @@ class Kind(Enum):
 
     def network_of(self, model: torch.nn.Module) -> torch.nn.Module:
         return model.get_submodule("diffusion_model" if self is Kind.MODEL else "")
+
+    def choice_named(self, weights: str) -> Choice:
+        choice = encoding_named(weights)
+        is_in_float32 = self is Kind.CLIP and choice.product is marlin_product
+        return choice._replace(product=marlin_product_in_bf16) if is_in_float32 else choice
 
     def patcher_of(self, owner: Any) -> Any:
         return owner if self is Kind.MODEL else owner.patcher
@@ -30,5 +35,5 @@ class Origin(NamedTuple):
     override_methods: Callable[[torch.nn.Module, bool], list[Override]]
     is_adopted: bool = False  # Stock patchers share its module.
     paths: tuple[str, ...] = ()  # Files in which an adopted model's weights may be found.
-    packing: Packing | None = None
+    quantized_to: str | None = None  # The `weights` with which our loader has replaced the module's own.
     is_gguf: bool = False  # It is cast and patched as by ComfyUI-GGUF, whose own it is if it is adopted.

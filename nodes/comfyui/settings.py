@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from ...offload_core.facade import Budget, Priority
+from ...offload_core.facade import UNENCODED, Budget, Priority
 
 _SETTINGS_KEY = "spillway"
 
@@ -24,11 +24,24 @@ class AfterUse(Enum):
         return {AfterUse.KEEP: set(), AfterUse.FREE_VRAM: {Memory.VRAM}}.get(self, set(Memory))
 
 
+class Compute(Enum):
+    AS_STOCK = "as stock"
+    EIGHT_BIT = "8-bit"
+
+    @classmethod
+    def named(cls, name: str) -> "Compute":
+        if name not in (names := [each.value for each in cls]):
+            raise ValueError(f"compute: {name!r} is not one of: {', '.join(names)}.")
+        return cls(name)
+
+
 @dataclass(frozen=True)
 class Settings:
     budget: Budget = field(default_factory=Budget)
     priority: Priority = Priority.normal
     after_use: AfterUse = AfterUse.KEEP
+    weights: str = UNENCODED
+    compute: Compute = Compute.AS_STOCK
 
 
 class HasSettings:

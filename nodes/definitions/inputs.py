@@ -10,6 +10,7 @@ from ..comfyui.devices import DEFAULT_DEVICE, device_choices
 from ..comfyui.gguf.tensors import gguf_files_in
 from ..comfyui.loading.files import NOT_A_CHECKPOINT, joined
 from ..comfyui.running.model import times_spoilt
+from ..comfyui.settings import Compute
 
 ANY_MODEL = io.MatchType.Template("model", [io.Model, io.Clip, io.Vae])
 
@@ -46,6 +47,17 @@ def weights_input(input_id: str, whose: str) -> io.Combo.Input:
         tooltip=f"How {whose} weights are kept. 'as stored' gives the same image as the stock loader. So does "
         "'lossless', from 30% fewer bytes of bf16, after packing once. 'int8' halves a bf16 model and "
         "'int4' quarters it, but they change the image.",
+    )
+
+
+def compute_input(whose: str) -> io.Combo.Input:
+    return io.Combo.Input(
+        "compute",
+        options=[each.value for each in Compute],
+        default=Compute.AS_STOCK.value,
+        optional=True,
+        tooltip=f"The arithmetic of {whose} large layers. '8-bit' is faster where the card is the limit, and changes "
+        "the image slightly. It needs an RTX 20 card or newer.",
     )
 
 

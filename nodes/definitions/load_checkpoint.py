@@ -4,7 +4,8 @@ from comfy_api.latest import io
 from ...offload_core.facade import UNENCODED
 from ..comfyui.devices import DEFAULT_DEVICE, device_named
 from ..comfyui.loading.loaders import load_checkpoint_with_offload
-from .inputs import check_names, device_input, file_input, fingerprint, weights_input
+from ..comfyui.settings import Compute
+from .inputs import check_names, compute_input, device_input, file_input, fingerprint, weights_input
 
 _FOLDER = "checkpoints"
 
@@ -22,6 +23,7 @@ class LoadCheckpointWithOffload(io.ComfyNode):
                 weights_input("weights", "the diffusion model's"),
                 weights_input("clip_weights", "the text encoder's"),
                 device_input(),
+                compute_input("the diffusion model's"),
             ],
             outputs=[
                 io.Model.Output(tooltip="The diffusion model."),
@@ -40,9 +42,14 @@ class LoadCheckpointWithOffload(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, ckpt_name: str, weights: str = UNENCODED, clip_weights: str = UNENCODED, device: str = DEFAULT_DEVICE
+        cls,
+        ckpt_name: str,
+        weights: str = UNENCODED,
+        clip_weights: str = UNENCODED,
+        device: str = DEFAULT_DEVICE,
+        compute: str = Compute.AS_STOCK.value,
     ) -> io.NodeOutput:
         path = folder_paths.get_full_path_or_raise(_FOLDER, ckpt_name)
         embeddings = folder_paths.get_folder_paths("embeddings")
-        parts = load_checkpoint_with_offload(path, ckpt_name, weights, clip_weights, device_named(device), embeddings)
-        return io.NodeOutput(*parts)
+        settings = ckpt_name, weights, clip_weights, device_named(device), embeddings
+        return io.NodeOutput(*load_checkpoint_with_offload(path, *settings, compute=Compute.named(compute)))

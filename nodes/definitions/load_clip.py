@@ -5,7 +5,8 @@ from ...offload_core.facade import UNENCODED
 from ..comfyui.devices import DEFAULT_DEVICE, device_named
 from ..comfyui.loading.files import joined
 from ..comfyui.loading.loaders import clip_type_named, clip_types, load_clip_with_offload
-from .inputs import check_names, device_input, file_input, fingerprint, model_names, weights_input
+from ..comfyui.settings import Compute
+from .inputs import check_names, compute_input, device_input, file_input, fingerprint, model_names, weights_input
 
 _FOLDER = "text_encoders"
 _NO_FILE = "none"
@@ -39,6 +40,7 @@ class LoadCLIPWithOffload(io.ComfyNode):
                     for name in _FURTHER_FILES
                 ),
                 device_input(),
+                compute_input("the"),
             ],
             outputs=[io.Clip.Output(tooltip="Use it like any text encoder, with LoRAs too.")],
         )
@@ -59,12 +61,18 @@ class LoadCLIPWithOffload(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, clip_name: str, type: str, weights: str = UNENCODED, device: str = DEFAULT_DEVICE, **further: str
+        cls,
+        clip_name: str,
+        type: str,
+        weights: str = UNENCODED,
+        device: str = DEFAULT_DEVICE,
+        compute: str = Compute.AS_STOCK.value,
+        **further: str,
     ) -> io.NodeOutput:
         names = [clip_name, *_chosen(*map(further.get, _FURTHER_FILES))]
         paths = [folder_paths.get_full_path_or_raise(_FOLDER, name) for name in names]
         settings = clip_type_named(type), weights, device_named(device), folder_paths.get_folder_paths("embeddings")
-        return io.NodeOutput(load_clip_with_offload(paths, joined(names), *settings))
+        return io.NodeOutput(load_clip_with_offload(paths, joined(names), *settings, compute=Compute.named(compute)))
 
 
 def _chosen(*names: str | None) -> list[str]:

@@ -4,7 +4,8 @@ from comfy_api.latest import io
 from ...offload_core.facade import UNENCODED
 from ..comfyui.devices import DEFAULT_DEVICE, device_named
 from ..comfyui.loading.loaders import load_with_offload
-from .inputs import check_names, device_input, file_input, fingerprint, weights_input
+from ..comfyui.settings import Compute
+from .inputs import check_names, compute_input, device_input, file_input, fingerprint, weights_input
 
 _FOLDER = "diffusion_models"
 
@@ -18,7 +19,12 @@ class LoadWithOffload(io.ComfyNode):
             display_name="Load With Offload",
             category="spillway",
             description="Loads a diffusion model that may be larger than VRAM. What does not fit is streamed.",
-            inputs=[file_input("model_name", _FOLDER, tooltip), weights_input("weights", "the"), device_input()],
+            inputs=[
+                file_input("model_name", _FOLDER, tooltip),
+                weights_input("weights", "the"),
+                device_input(),
+                compute_input("the"),
+            ],
             outputs=[io.Model.Output(tooltip="Use it like any model: with LoRAs, patches, ControlNets and samplers.")],
         )
 
@@ -31,6 +37,14 @@ class LoadWithOffload(io.ComfyNode):
         return fingerprint(_FOLDER, model_name)
 
     @classmethod
-    def execute(cls, model_name: str, weights: str = UNENCODED, device: str = DEFAULT_DEVICE) -> io.NodeOutput:
+    def execute(
+        cls,
+        model_name: str,
+        weights: str = UNENCODED,
+        device: str = DEFAULT_DEVICE,
+        compute: str = Compute.AS_STOCK.value,
+    ) -> io.NodeOutput:
         path = folder_paths.get_full_path_or_raise(_FOLDER, model_name)
-        return io.NodeOutput(load_with_offload(path, model_name, weights, device_named(device)))
+        return io.NodeOutput(
+            load_with_offload(path, model_name, weights, device_named(device), compute=Compute.named(compute))
+        )

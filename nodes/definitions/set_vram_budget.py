@@ -2,9 +2,12 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ...offload_core.facade import FORMS, Budget
+from ...offload_core.facade import ENCODINGS, FORMS, Budget
 from ..comfyui.loading.control import with_settings
+from ..comfyui.settings import Compute
 from .inputs import ANY_MODEL, model_input
+
+_UNCHANGED = "unchanged"
 
 
 class SetVRAMBudget(io.ComfyNode):
@@ -34,6 +37,12 @@ class SetVRAMBudget(io.ComfyNode):
                     tooltip="The most RAM that the model locks or keeps for itself, such as 16 GB or 50%. The rest is "
                     "read from the file cache or the disk. 'auto' is what is available, less room for the system.",
                 ),
+                _choice("weights", [*ENCODINGS], "As on Spillway's loaders. 'int8' and 'int4' change the image."),
+                _choice(
+                    "compute",
+                    [each.value for each in Compute],
+                    "'8-bit' is faster where the card is the limit, and changes the image slightly.",
+                ),
             ],
             outputs=[io.MatchType.Output(ANY_MODEL, display_name="model", tooltip="The same, under this budget.")],
         )
@@ -50,5 +59,22 @@ class SetVRAMBudget(io.ComfyNode):
         return True
 
     @classmethod
-    def execute(cls, model: Any, vram: str = "auto", keep_free: str = "auto", ram: str = "auto") -> io.NodeOutput:
-        return io.NodeOutput(with_settings(model, "Set VRAM Budget", budget=Budget.parse(vram, keep_free, ram)))
+    def execute(
+        cls,
+        model: Any,
+        vram: str = "auto",
+        keep_free: str = "auto",
+        ram: str = "auto",
+        weights: str = _UNCHANGED,
+        compute: str = _UNCHANGED,
+    ) -> io.NodeOutput:
+        changes: dict[str, Any] = {"budget": Budget.parse(vram, keep_free, ram)}
+        if weights != _UNCHANGED:
+            changes["weights"] = weights
+        if compute != _UNCHANGED:
+            changes["compute"] = Compute.named(compute)
+        return io.NodeOutput(with_settings(model, "Set VRAM Budget", **changes))
+
+
+def _choice(input_id: str, options: list[str], tooltip: str) -> io.Combo.Input:
+    return io.Combo.Input(input_id, options=[_UNCHANGED, *options], default=_UNCHANGED, optional=True, tooltip=tooltip)

@@ -8,8 +8,7 @@ import torch
 
 from ..base.priority import Priority
 from ..base.scope import Scope
-from ..encodings.base import Packing
-from ..encodings.packed import packed_weights
+from ..model.converting import Conversion, storages_for
 from ..model.tables import LookedUp
 from ..ram.share import ApplicationRam
 from ..vram.allowance import Budget
@@ -96,7 +95,9 @@ class Controls:
                 return call()
 
     def stored(self) -> dict[str, Stored]:
-        return {weight.name: Stored(weight.stored, weight.plain_dtype) for weight in self._engine.parameters.sites}
+        """What each recipe starts from."""
+        sites = self._engine.parameters.sites
+        return {weight.name: Stored(weight.storage.to_serve(weight.stored), weight.plain_dtype) for weight in sites}
 
     def take_up_changes(self) -> int:
         """Returns a number that differs once other code has changed the module's weights."""
@@ -123,7 +124,7 @@ class Controls:
         is_watched: Callable[[], bool],
         before_waking: Callable[[], None],
     ) -> None:
-        """Call before the first step.
+        """Call before the first step. From then on, a compiled model must be called within a step.
 
         Layers are timed while `is_watched`. `before_waking` runs when a resting module is called, and may release it.
         """
@@ -133,18 +134,28 @@ class Controls:
             is_watched,
             before_waking,
         )
+        engine.application_begins_steps = True
         engine.host.restrict(may_lock, may_overlap)
 
     def set_recipes(self, recipes: Mapping[str, Recipe]) -> None:
         with self._engine.between_steps():
             self._changes.set_recipes(recipes)
 
-    def pack(self, packing: Packing, scope: Scope) -> None:
-        """Pack the large weights. A cast that their recipes ask for may be made once, here."""
+    def store_as_they_are(self) -> None:
+        """Undo `convert`, and all recipes."""
+        self.set_recipes({})
+        with self._engine.between_steps():
+            self._changes.set_storage(dict.fromkeys(self._engine.parameters.large))
+
+    def convert(self, network: torch.nn.Module, conversion: Conversion, scope: Scope) -> None:
+        """Quantize or pack what the layers are served. A cast that a recipe asks for may be made once, here.
+
+        The recipes must have no patches, and be set anew afterwards.
+        """
         engine = self._engine
-        packed = packed_weights(engine.parameters.large, packing, engine.backend.device, engine.name, scope)
+        storages = storages_for(network, engine.parameters, conversion, engine.backend.device, engine.name, scope)
         with engine.between_steps():
-            self._changes.set_storage(packed)
+            self._changes.set_storage(storages)
 
     def load(
         self, budget: Budget, priority: Priority, auto_keep_free: int, ask_for: Callable[[int], None] | None

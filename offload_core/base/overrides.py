@@ -1,6 +1,7 @@
 """Methods that are set on one module in place of its class's, and that its copies do not get."""
 
 import inspect
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,10 @@ class Override(NotCopied):
         self._name = name
         self.replaced = module.__dict__.get(name)
         module.__dict__[name] = self
+
+    @property
+    def has_module(self) -> bool:
+        return self._module() is not None
 
     @property
     def module(self) -> torch.nn.Module:
@@ -94,6 +99,8 @@ class PlainState(Override):
 
 
 def _beneath(value: Any) -> Any:
+    if isinstance(value, types.MethodType) and isinstance(value.__self__, NotCopied):
+        value = value.__self__
     while isinstance(value, NotCopied):
         value = value.replaced
     return value

@@ -90,6 +90,16 @@ def marlin_product(
     return y if live_rows is None else zero_dead_rows(y, live_rows)
 
 
+def marlin_product_in_bf16(
+    encoding: MarlinEncoding, x: torch.Tensor, parts: Parts, shape: Shape, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """For a model that computes in float32, which the kernels do not. bf16 has its range, and rounds less than int8."""
+    if x.dtype in HALF_TYPES or kernels_for(x.device, torch.bfloat16) is None:
+        return marlin_product(encoding, x, parts, shape, bias)
+    y = marlin_product(encoding, x.bfloat16(), parts, shape, None)
+    return y.to(x.dtype) if bias is None else y + bias
+
+
 def zero_dead_rows(y: torch.Tensor, live_rows: torch.Tensor) -> torch.Tensor:
     return y.masked_fill_((torch.arange(len(y), device=y.device) >= live_rows.view(()))[:, None], 0)
 

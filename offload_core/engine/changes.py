@@ -59,7 +59,7 @@ class Changes:
             self._placement.allowance.forget_measurements()
             self._follow(changed)
 
-    def set_storage(self, storage: Mapping[Weight, Storage]) -> None:
+    def set_storage(self, storage: Mapping[Weight, Storage | None]) -> None:
         self._placement.stop_streaming()
         for weight, new in storage.items():
             weight.store_in(new)

@@ -37,6 +37,7 @@ class Engine:
     ) -> None:
         self.name = name
         self.before_waking: Callable[[], None] = lambda: None
+        self.application_begins_steps = False
         self.arbiter = arbiter = arbiter_for(device)
         self.backend = backend = arbiter.backend
         self.turn = turn = Turn()

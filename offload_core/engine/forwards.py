@@ -1,5 +1,6 @@
 """The `forward`s that an offloaded module runs under: one around the model, and one around each layer."""
 
+import contextlib
 import copy
 import threading
 import weakref
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ..base.gradients import share_gradient
 from ..base.layout import is_plain
 from ..base.overrides import Override, PlainState
+from ..base.uncompiled import call_uncompiled, compiler_is_watching, never_compiled
 from ..base.watched import Watched
 from ..model.kinds import Home
 from ..model.marks import Mark, mark_of, running_modules
@@ -18,6 +20,7 @@ from ..model.parameters import is_layer
 from ..model.tables import LookedUp, TakeRows, gathered, row_taker
 from ..weights.lease import Lease
 from ..weights.weight import Weight
+from .compiled_layers import CompiledLayer
 from .engine import Engine
 from .plugging import Socket
 
@@ -47,10 +50,28 @@ class ModelForward(_Forward):
     """Makes each call of the model one step."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (engine := self._woken()) is None:
+        engine = self._engine
+        if engine is None or (torch.compiler.is_dynamo_compiling() and engine.application_begins_steps):
             return self.call_original(args, kwargs)
-        with engine.steps.traced():
+        with _Step(self):
             return self.call_original(args, kwargs)
+
+
+class _Step:
+    """Under `torch.compile` it ends the graph, and leaves the model's own forward to be compiled."""
+
+    def __init__(self, forward: ModelForward) -> None:
+        self._forward = forward
+
+    @never_compiled
+    def __enter__(self) -> None:
+        engine = self._forward._woken()
+        self._step = contextlib.nullcontext() if engine is None else engine.steps.traced()
+        self._step.__enter__()
+
+    @never_compiled
+    def __exit__(self, *error: Any) -> Any:
+        return self._step.__exit__(*error)
 
 
 class LayerForward(_Forward):
@@ -63,8 +84,12 @@ class LayerForward(_Forward):
         renormalizes = getattr(module, "max_norm", None) is not None
         self._is_pure = self.replaced is None and homes <= PURE_LAYERS_FROM and not renormalizes
         self._socket = Socket(self._parameters)
+        is_known = homes <= PURE_LAYERS_FROM and (self.replaced is None or isinstance(self.replaced, Override))
+        self._as_op = CompiledLayer(self, module) if is_known and CompiledLayer.suits(module) else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if compiler_is_watching():
+            return self._call_under_compiler(args, kwargs)
         engine = self._engine
         if engine is None:
             return self.call_original(args, kwargs)
@@ -86,6 +111,13 @@ class LayerForward(_Forward):
         finally:
             engine.backend.pop_range()
             engine.server.release(lease)
+
+    def _call_under_compiler(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._as_op is not None and len(args) == 1 and not kwargs and torch.compiler.is_dynamo_compiling():
+            x = args[0]
+            if not (torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type)):
+                return self._as_op(x)
+        return call_uncompiled(self, *args, **kwargs)
 
     def _call_watching(
         self, engine: Engine, weight: Weight, lease: Lease, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -137,6 +169,7 @@ class LayerForward(_Forward):
 class BlockForward(_Forward):
     """Fetches all the block's weights first. Its layers then find real tensors, and leave the engine alone."""
 
+    @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (engine := self._woken()) is None:
             return self.call_original(args, kwargs)
@@ -162,6 +195,7 @@ class TableForward(_Forward):
         super().__init__(engine, module)
         self._take_rows = take_rows
 
+    @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         engine = self._woken()
         if engine is not None and engine.parameters.sites.at_rest:
@@ -212,6 +246,7 @@ class Forwards:
 
     def install(self, engine: Engine, root: torch.nn.Module) -> None:
         """Give a forward to each module that needs one and has none yet."""
+        engine.steps.layer_forwards = self._of_layers
         running, is_first = set(running_modules(root)), not self._installed
         for name, module in root.named_modules(prefix=engine.name):
             if module not in self._covered and (forward := _forward_for(engine, module, name, module in running)):
@@ -226,6 +261,11 @@ class Forwards:
     def remove(self) -> None:
         for override in filter(None, (each() for each in reversed(self._installed))):
             override.remove()
+
+    def _of_layers(self) -> list[Override]:
+        return [
+            each for reference in self._installed if isinstance(each := reference(), LayerForward) and each.has_module
+        ]
 
 
 def _forward_for(engine: Engine, module: torch.nn.Module, name: str, runs: bool) -> _Forward | None:

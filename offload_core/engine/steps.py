@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import torch
 
 from ..backends import Backend
+from ..base.overrides import Override
 from ..base.scope import Scope
 from ..base.subclassing import exposing
 from ..files.file_map import reading
@@ -19,6 +20,7 @@ from ..streaming.trace import StepTrace
 from ..streaming.tracer import Tracer
 from ..weights.weight import Weight
 from .changes import Changes
+from .compiled_steps import shown_as_methods
 from .placement import Placement
 from .turn import Turn
 
@@ -39,6 +41,7 @@ class Steps:
         tracer: Tracer,
     ) -> None:
         self.have_ended = False  # The module has been released, perhaps while a caller waited for its turn.
+        self.layer_forwards: Callable[[], Iterable[Override]] = tuple
         self._backend = backend
         self._turn = turn
         self._parameters = parameters
@@ -135,7 +138,12 @@ class Steps:
         caches_casts = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
-            with reading(files), self._host.stepping(), exposing(self._backend.device):
+            with (
+                reading(files),
+                self._host.stepping(),
+                exposing(self._backend.device),
+                shown_as_methods(self.layer_forwards),
+            ):
                 yield
                 # The device reads a file's pages later than it is told to. A run waits for that only at its end.
                 if not self._runs and files and (trace.streamed_bytes or trace.loaded_bytes):

@@ -19,6 +19,9 @@ def verdict(outlook: Outlook) -> str:
     remedies = {f"{MORE_BYTES // GIB} GB more": outlook.point(MORE_BYTES).seconds}
     remedies |= {name: encoded[name] for name in ("lossless", "int4") if name in encoded}
     cause = f"Bound by {_CAUSES[outlook.limit]}"
+    faster = outlook.seconds_in_eight_bits()
+    if outlook.limit is Limit.COMPUTE and faster is not None and now >= _SMALLEST_GAIN * faster:
+        return f"{cause}: expect a step of {_time(faster)} with compute = 8-bit, which changes the picture slightly."
     if outlook.limit is Limit.COMPUTE and now < _SMALLEST_GAIN * min(remedies.values()):
         return f"{cause}: expect the same {_time(now)} a step with {_either([*remedies])}."
     times = [f"{_time(seconds)} with {name}" for name, seconds in remedies.items()]

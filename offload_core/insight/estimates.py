@@ -1,15 +1,21 @@
 """How large a model's weights would be in an encoding, without encoding them."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..base.layout import is_plain
 from ..encodings.choices import Choice
+from ..encodings.eight_bit import EightBit, EightBitProduct
+from ..encodings.tensor import EncodedWeight
 from ..planner.addresses import block_of
 from ..planner.forecast import WeightSize
+from ..planner.step_model import Profile
 from ..weights.form import DENSE
 from ..weights.weight import Weight
 
 _LARGEST_SHARE = 0.95
+_EIGHT_BIT_TIME = 0.6  # Of a 16-bit linear's: twice the rate, and a pass over the input.
 
 
 class Estimate(NamedTuple):
@@ -34,9 +40,34 @@ def estimated_sizes(weights: Sequence[Weight], choice: Choice) -> Estimate | Non
     return Estimate(sizes, 0 if _decodes(weights) else scratch) if shrinks else None
 
 
+def estimated_eight_bit(weights: Sequence[Weight], profile: Profile) -> tuple[Profile, list[WeightSize]] | None:
+    """The step and the sizes with `compute = 8-bit`. None means that no layer would change."""
+    sizes, faster = [], set()
+    for rank, weight in enumerate(weights):
+        sizes.append(WeightSize(weight.form.wire.nbytes, weight.form.resident.nbytes))
+        served = weight.storage.to_serve(weight.stored)
+        if not (_is_in_trunk(weight) and EightBit.takes(shape := (served.shape[0], served.shape[1]))):
+            continue
+        if is_plain(served):
+            faster.add(rank)
+            whole = math.prod(shape) + sum(source.nbytes for source in weight.form.sources[1:])
+            sizes[-1] = WeightSize(whole, whole)
+        elif isinstance(served, EncodedWeight) and not isinstance(served.spec.product, EightBitProduct):
+            faster.add(rank)
+    uses = [
+        use._replace(seconds_held=_EIGHT_BIT_TIME * use.seconds_held) if use.rank in faster else use
+        for use in profile.uses
+    ]
+    return (Profile(uses, profile.link_bytes_per_second), sizes) if faster else None
+
+
+def _is_in_trunk(weight: Weight) -> bool:
+    return weight.stored.dim() == 2 and block_of(weight.name) != weight.name
+
+
 def _encoded_bytes(weight: Weight, choice: Choice) -> int | None:
     shape, (quantizing, packing, _) = weight.stored.shape, choice
-    if quantizing is not None and len(shape) == 2 and block_of(weight.name) != weight.name:
+    if quantizing is not None and _is_in_trunk(weight):
         return quantizing.encoded_bytes((shape[0], shape[1]))
     if packing is not None and not _decodes([weight]):
         return sum(

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from enum import Enum
 
 from ..encodings.choices import ENCODINGS
+from ..encodings.eight_bit import multiplies_faster_in_eight_bits
 from ..planner.forecast import Forecast, Point, SlowSource, WeightSize, curve, point_at
 from ..planner.step_model import Profile
 from ..streaming.trace import RunStats
 from ..weights.weight import Weight
-from .estimates import estimated_sizes
+from .estimates import estimated_eight_bit, estimated_sizes
 
 # By how much a step must exceed its compute, or its forecast, before something else is blamed.
 _NOTICEABLE = 1.1
@@ -36,6 +37,10 @@ class Forecasts:
         for name, choice in ENCODINGS.items():
             if estimate := estimated_sizes(weights, choice):
                 self.encoded[name] = Forecast(profile, estimate.sizes, fixed_bytes + estimate.scratch, page_bytes)
+        faster = (
+            weights and multiplies_faster_in_eight_bits(weights[0].device) and estimated_eight_bit(weights, profile)
+        )
+        self.eight_bit = Forecast(*faster, fixed_bytes, page_bytes) if faster else None
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,10 @@ class Outlook:
             for name, forecast in self.forecasts.encoded.items()
             if forecast.least_bytes <= self.budget_bytes
         }
+
+    def seconds_in_eight_bits(self) -> float | None:
+        forecast = self.forecasts.eight_bit
+        return None if forecast is None else point_at(forecast, self.budget_bytes, self.slow).seconds
 
     def curve(self) -> tuple[list[Point], Point]:
         return curve(self.forecasts.own, self.slow)

@@ -1,7 +1,7 @@
 """Quantizes a module's linears."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -35,17 +35,38 @@ def encoded_layers(
     Weights that are quantized already are left out unless `rows_of_quantized` can read them.
     """
     layers, marks = trunk_linears(root), parameter_marks(root)
-    sources = {
+    weights = {
         name: weight
         for name, weight in ((name, layer.get_parameter("weight")) for name, layer in layers.items())
-        if id(weight) not in marks
-        and (rows_of_quantized or not is_traceable_wrapper_subclass(weight))
-        and encoding.encoded_bytes(_shape(weight)) < Layout([weight]).data_bytes
+        if id(weight) not in marks and (rows_of_quantized or not is_traceable_wrapper_subclass(weight))
     }
-    if not sources:
+    sources = shrinking(weights, encoding, model_name)
+    encoded = encoded_weights(sources, encoding, product, device, model_name, scope, rows_of_quantized)
+    return {layers[name]: weight for name, weight in encoded.items()}
+
+
+def shrinking(weights: Mapping[str, torch.Tensor], encoding: Encoding, model_name: str) -> dict[str, torch.Tensor]:
+    kept = {
+        name: each for name, each in weights.items() if encoding.encoded_bytes(_shape(each)) < Layout([each]).data_bytes
+    }
+    if not kept:
         logger.warning(
             "Spillway: %s stays as stored, since none of its large linears would become smaller.", model_name
         )
+    return kept
+
+
+def encoded_weights(
+    sources: Mapping[str, torch.Tensor],
+    encoding: Encoding,
+    product: Product,
+    device: torch.device,
+    model_name: str,
+    scope: Scope,
+    rows_of_quantized: RowsOfQuantized | None,
+) -> dict[str, EncodedWeight]:
+    """Encodes them, or finds them in the cache."""
+    if not sources:
         return {}
 
     def quantize(name: str, worker_scope: Scope) -> Parts:
@@ -64,9 +85,7 @@ def encoded_layers(
     parts = encoded_parts(sources, work, device, scope)
     with torch.inference_mode(False):
         return {
-            layers[name]: EncodedWeight(
-                Spec(encoding, _shape(weight), weight.dtype, product), parts[name]
-            ).as_parameter()
+            name: EncodedWeight(Spec(encoding, _shape(weight), weight.dtype, product), parts[name]).as_parameter()
             for name, weight in sources.items()
         }
 

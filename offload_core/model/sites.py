@@ -11,6 +11,7 @@ import torch
 
 from ..base.gradients import share_gradient
 from ..base.layout import Layout, plain_parts, with_parts
+from ..base.names import named_modules
 from ..base.scope import Scope
 from ..base.sizes import Size
 from ..base.system_ram import fits_in_ram
@@ -310,7 +311,7 @@ def require_values(name: str, tensor: torch.Tensor) -> None:
 
 
 def _walk(root: torch.nn.Module) -> Iterator[tuple[str, Site]]:
-    for prefix, module in root.named_modules():
+    for prefix, module in named_modules(root):
         for name, parameter in module._parameters.items():
             if parameter is not None:
                 yield f"{prefix}.{name}" if prefix else name, Site(module._parameters, name)

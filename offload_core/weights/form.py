@@ -68,6 +68,10 @@ class Storage:
     name = "as stored"
     sources: Sequence[Source] = ()  # Any that it has beside the stored tensor's.
 
+    def to_serve(self, stored: torch.Tensor) -> torch.Tensor:
+        """The tensor that a recipe starts from."""
+        return stored
+
     def form(self, stored: torch.Tensor, source: Source, recipe: Recipe, device: torch.device) -> WeightForm:
         patch, sources, wire = recipe.patch, *with_operands(source, [stored], recipe)
         served, is_cast = served_layout(stored, recipe), recipe.dtype not in (None, stored.dtype)

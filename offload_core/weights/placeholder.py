@@ -13,6 +13,7 @@ from ..base import interrupts
 from ..base.gradients import share_gradient, shared_grad
 from ..base.layout import Part, plain_parts, raw_bytes, with_parts
 from ..base.subclassing import ALIASING_OPS, ServesCopies, keep_exposed, mark_as_parameter, same_role, written_tensors
+from ..base.uncompiled import never_compiled
 from ..base.watched import Forwarding, set_data
 from .lease import Lease
 from .weight import Weight
@@ -81,6 +82,7 @@ class Placeholder(ServesCopies):
         return self._link.weight
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if written := [each for each in written_tensors(func, args, kwargs) if isinstance(each, Placeholder)]:
@@ -151,6 +153,7 @@ class Placeholder(ServesCopies):
         with torch.inference_mode(False), torch.no_grad():
             return self.detach().clone()
 
+    @never_compiled
     def _exposed(self) -> torch.Tensor:
         """The values for a kernel that takes raw memory: where they are, or in a copy that is kept."""
         if self.device == _HOST and self._is_alias and (stored := self._stored()) is not None:

@@ -62,7 +62,8 @@ class Weight:
 
     @property
     def is_served_as_stored(self) -> bool:
-        return self.detour is None and self.recipe.patch is None and self.recipe.dtype in (None, self.stored.dtype)
+        is_plain_recipe = self.recipe.patch is None and self.recipe.dtype in (None, self.stored.dtype)
+        return self.detour is None and is_plain_recipe and self.storage.to_serve(self.stored) is self.stored
 
     def move_to(self, stored: torch.Tensor) -> None:
         """Take the same values from another place."""
@@ -87,8 +88,9 @@ class Weight:
         twin.follow(recipe)
         self._detour_is_patched, self.detour = self._detour_is_patched or self.detour is None, twin
 
-    def store_in(self, storage: Storage) -> None:
-        self.storage = storage
+    def store_in(self, storage: Storage | None) -> None:
+        """None is the stored tensor's own."""
+        self.storage = storage or _own_storage(self.stored)
         self.follow(self.recipe)
 
     def read(self) -> torch.Tensor:

@@ -10,7 +10,7 @@ from ..mixins import with_mixin
 from ..origin import Kind, Origin
 from ..running.capped import Capped, handles_its_own_weights, overrides_weight_methods
 from ..running.model import held_model
-from ..running.patcher import ORIGIN_KEY, SpillwayPatcher, refuse_compiled
+from ..running.patcher import ORIGIN_KEY, SpillwayPatcher
 from ..running.sampling import add_sampling_wrappers
 from ..running.stock_files import files_named_by
 from ..running.stock_state import SHARED_BY_CLONES
@@ -39,7 +39,6 @@ def adopted(owner: Any, kind: Kind) -> Any:
         if kind is Kind.MODEL:
             add_sampling_wrappers(clone)
         return clone
-    refuse_compiled(stock)
     paths = _gguf_files_of(stock, kind) if is_gguf else files_named_by(stock)
     name = joined(Path(path).name for path in paths) or type(kind.network_of(stock.model)).__name__
     origin = origin_of(owner, kind, name)._replace(is_adopted=True, paths=paths, is_gguf=is_gguf)

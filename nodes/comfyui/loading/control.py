@@ -6,12 +6,13 @@ from typing import Any
 import comfy.model_patcher
 import comfy.sd
 
+from ....offload_core.facade import eight_bit_for, encoding_named
 from ..mixins import carry_over, recast
 from ..origin import Kind
 from ..running.capped import Capped, require_can_hold
 from ..running.text_encoder import offloaded_clip
 from ..running.vae import OffloadedVAE
-from ..settings import HasSettings
+from ..settings import Compute, HasSettings
 from .adoption import adopted
 
 _KINDS = {comfy.model_patcher.ModelPatcher: Kind.MODEL, comfy.sd.CLIP: Kind.CLIP, comfy.sd.VAE: Kind.VAE}
@@ -31,6 +32,20 @@ def with_settings(owner: Any, node_name: str, **changes: Any) -> Any:
     clone.settings = dataclasses.replace(clone.settings, **changes)
     if isinstance(clone, Capped):
         require_can_hold(clone.settings, patcher, node_name)
+    else:
+        _require_can_convert(clone, node_name)
     if kind is Kind.MODEL:
         return clone
     return offloaded_clip(owner, clone) if kind is Kind.CLIP else recast(owner, OffloadedVAE, clone)
+
+
+def _require_can_convert(patcher: Any, node_name: str) -> None:
+    settings, quantized_to = patcher.settings, patcher.origin.quantized_to
+    encoding_named(settings.weights)
+    if quantized_to not in (None, settings.weights):
+        raise ValueError(
+            f"{node_name} cannot make the weights {settings.weights}, since the loader has made them {quantized_to}. "
+            "Leave the loader's at 'as stored'."
+        )
+    if settings.compute is Compute.EIGHT_BIT:
+        eight_bit_for(patcher.load_device)

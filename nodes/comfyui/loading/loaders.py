@@ -13,7 +13,7 @@ import comfy.sd
 import comfy.utils
 import torch
 
-from ....offload_core.facade import UNENCODED, CheckpointError, encoding_named, is_gguf, whole_of
+from ....offload_core.facade import UNENCODED, CheckpointError, eight_bit_for, is_gguf, whole_of
 from ..gguf.diffusion import diffusion_model_in
 from ..gguf.encoders import text_encoders_in
 from ..gguf.layers import addresses_of_bf16, fit_shapes, settle_types
@@ -24,6 +24,7 @@ from ..running.model import OffloadedModel
 from ..running.patcher import SpillwayPatcher
 from ..running.text_encoder import OffloadedCLIP, offloaded_clip
 from ..running.vae import OffloadedVAE
+from ..settings import Compute, Settings
 from .adoption import make_ours, origin_of
 from .files import blaming, joined, read_model_file
 from .no_copy import finish_loading, loading_without_copies, missing_share
@@ -54,6 +55,7 @@ def load_with_offload(
     weights: str = UNENCODED,
     device: torch.device | None = None,
     options: Options | None = None,
+    compute: Compute = Compute.AS_STOCK,
     **_: Any,
 ) -> SpillwayPatcher:
     name, from_gguf = name or Path(path).name, is_gguf(path)
@@ -72,9 +74,9 @@ def load_with_offload(
         raise CheckpointError(f"{path} is not a diffusion model that this ComfyUI knows.")
 
     def again(**_: Any) -> Any:
-        return load_with_offload(path, name, weights, device, options)
+        return load_with_offload(path, name, weights, device, options, compute)
 
-    return _taken_over(stock, Kind.MODEL, name, weights, device, again, bf16)
+    return _taken_over(stock, Kind.MODEL, name, Settings(weights=weights, compute=compute), device, again, bf16)
 
 
 def load_clip_with_offload(
@@ -85,6 +87,7 @@ def load_clip_with_offload(
     device: torch.device | None = None,
     embeddings: Any = None,
     options: Options | None = None,
+    compute: Compute = Compute.AS_STOCK,
 ) -> OffloadedCLIP:
     name = name or joined(Path(path).name for path in paths)
     # Choosing each shard of one encoder is choosing it once.
@@ -100,9 +103,10 @@ def load_clip_with_offload(
         stock = comfy.sd.load_text_encoder_state_dicts(states, embeddings, clip_type, _placed(options, device))
 
     def again(**_: Any) -> Any:
-        return load_clip_with_offload(paths, name, clip_type, weights, device, embeddings, options).patcher
+        return load_clip_with_offload(paths, name, clip_type, weights, device, embeddings, options, compute).patcher
 
-    return offloaded_clip(stock, _taken_over(stock, Kind.CLIP, name, weights, device, again, bf16))
+    settings = Settings(weights=weights, compute=compute)
+    return offloaded_clip(stock, _taken_over(stock, Kind.CLIP, name, settings, device, again, bf16))
 
 
 def load_checkpoint_with_offload(
@@ -115,6 +119,7 @@ def load_checkpoint_with_offload(
     options: Options | None = None,
     clip_options: Options | None = None,
     parts: Collection[Kind] = tuple(Kind),
+    compute: Compute = Compute.AS_STOCK,
 ) -> tuple[Any, Any, Any]:
     """As in stock, a part that the file lacks is None, or a VAE that refuses to run."""
     name, checkpoint = name or Path(path).name, read_model_file(path)
@@ -132,14 +137,18 @@ def load_checkpoint_with_offload(
 
     def again(kind: Kind) -> tuple[Any, Any, Any]:
         settings = name, weights, clip_weights, device, embeddings, options, clip_options
-        return load_checkpoint_with_offload(path, *settings, parts=[kind])
+        return load_checkpoint_with_offload(path, *settings, parts=[kind], compute=compute)
 
     model, clip, vae = loaded[:3]
     if model is not None:
-        model = _taken_over(model, Kind.MODEL, name, weights, device, lambda **_: again(Kind.MODEL)[0])
+        settings = Settings(weights=weights, compute=compute)
+        model = _taken_over(model, Kind.MODEL, name, settings, device, lambda **_: again(Kind.MODEL)[0])
     if clip is not None:
         clip = offloaded_clip(
-            clip, _taken_over(clip, Kind.CLIP, name, clip_weights, device, lambda **_: again(Kind.CLIP)[1].patcher)
+            clip,
+            _taken_over(
+                clip, Kind.CLIP, name, Settings(weights=clip_weights), device, lambda **_: again(Kind.CLIP)[1].patcher
+            ),
         )
     if vae is not None and vae.first_stage_model is not None:
         vae = _vae(vae, name, device, lambda **_: again(Kind.VAE)[2].patcher)
@@ -158,7 +167,7 @@ def _encoder_in(path: Path) -> dict[str, torch.Tensor]:
 
 
 def _vae(stock: Any, name: str, device: torch.device | None, again: Callable[..., Any]) -> Any:
-    patcher = _taken_over(stock, Kind.VAE, name, UNENCODED, device, again)
+    patcher = _taken_over(stock, Kind.VAE, name, Settings(), device, again)
     stock.device = patcher.load_device
     return recast(stock, OffloadedVAE, patcher)
 
@@ -167,14 +176,17 @@ def _taken_over(
     owner: Any,
     kind: Kind,
     name: str,
-    weights: str,
+    settings: Settings,
     device: torch.device | None,
     again: Callable[..., Any],
     bf16_from_gguf: set[int] | None = None,
 ) -> SpillwayPatcher:
     """`bf16_from_gguf` is None unless one of the model's files is GGUF."""
-    stock, (quantizing, packing, product) = kind.patcher_of(owner), encoding_named(weights)
-    model, origin = stock.model, origin_of(owner, kind, name)._replace(packing=packing)
+    stock, (quantizing, _, product) = kind.patcher_of(owner), kind.choice_named(settings.weights)
+    model, origin = (
+        stock.model,
+        origin_of(owner, kind, name)._replace(quantized_to=settings.weights if quantizing else None),
+    )
     if (missing := missing_share(model)) > _MOST_MISSING:
         raise CheckpointError(
             f"{name} lacks {missing:.0%} of the weights of the model that ComfyUI takes it for. "
@@ -187,7 +199,9 @@ def _taken_over(
     finish_loading(model, origin.dynamic, channels_last)
     patcher = make_ours(stock, origin)
     patcher.load_device, patcher.offload_device = device or stock.load_device, _HOST
-    patcher.cached_patcher_init = (again, ())
+    patcher.cached_patcher_init, patcher.settings = (again, ()), settings
+    if settings.compute is Compute.EIGHT_BIT:  # Before minutes of quantizing.
+        eight_bit_for(patcher.load_device)
     if quantizing is not None:
         dtype = origin.compute_dtype or model.get_dtype_inference()
         quantize_model(

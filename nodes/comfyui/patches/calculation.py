@@ -27,9 +27,9 @@ class Calculation:
         self._is_plain = is_plain
         self._counting_works = False
 
-    def run(self, patches: Patches, values: torch.Tensor) -> torch.Tensor:
+    def run(self, patches: Patches, values: torch.Tensor, unpatched: torch.Tensor | None = None) -> torch.Tensor:
         if not self._is_plain:
-            return self._watched(patches, values)
+            return self._watched(patches, values, unpatched)
         landed: list[None] = []
 
         def count(product: torch.Tensor) -> torch.Tensor:
@@ -46,15 +46,16 @@ class Calculation:
             raise self._out_of_memory()
         return values
 
-    def _watched(self, patches: Patches, values: torch.Tensor) -> torch.Tensor:
+    def _watched(self, patches: Patches, values: torch.Tensor, unpatched: torch.Tensor | None = None) -> torch.Tensor:
         try:
             with _OutOfMemoryEscapes():
-                return self._calculate(patches, values)
+                return self._calculate(patches, values, unpatched)
         except _Escape:
             raise self._out_of_memory() from None
 
-    def _calculate(self, patches: Patches, values: torch.Tensor) -> torch.Tensor:
-        patched = comfy.lora.calculate_weight(patches, values, self._key, intermediate_dtype=self._product_dtype)
+    def _calculate(self, patches: Patches, values: torch.Tensor, unpatched: torch.Tensor | None = None) -> torch.Tensor:
+        originals = None if unpatched is None else {self._key: [(unpatched, None)]}
+        patched = comfy.lora.calculate_weight(patches, values, self._key, self._product_dtype, originals)
         return cast(torch.Tensor, patched)
 
     def _out_of_memory(self) -> Exception:

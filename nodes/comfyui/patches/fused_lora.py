@@ -16,10 +16,10 @@ from comfy.weight_adapter import LoRAAdapter
 from ....offload_core.facade import Float32LowRank, LowRank, float32_low_rank_kernels, is_plain, low_rank_kernels
 from .calculation import Calculation
 from .low_rank import WHOLE, Term
+from .quantized import FP8_TYPES, one_scale
 
 logger = logging.getLogger(__name__)
 
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _PROBE_STRENGTH, _PROBE_SCALE = 0.7, 0.0123
 
 _scales_alike: dict[tuple[Any, ...], bool] = {}
@@ -109,17 +109,11 @@ def _stocks_sum(up: torch.Tensor, down: torch.Tensor, weight: torch.Tensor, prod
 
 def _source(kernels: LowRank, weight: Any, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
     """What the kernel reads: fp8 values and perhaps their one scale, or else the weight in the sum's type."""
-    if is_plain(weight) and weight.dtype in _FP8:
+    if is_plain(weight) and weight.dtype in FP8_TYPES:
         return weight, None
-    if isinstance(weight, QuantizedTensor) and _has_one_scale(weight) and _scales_as_stock(kernels, weight, dtype):
+    if one_scale(weight) is not None and _scales_as_stock(kernels, weight, dtype):
         return weight._qdata, weight.params.scale
     return dense(weight, dtype), None
-
-
-def _has_one_scale(weight: Any) -> bool:
-    values, scale = weight._qdata, weight.params.scale
-    is_fp8 = weight._layout_cls.startswith("TensorCoreFP8") and values.dtype in _FP8 and values.shape == weight.shape
-    return bool(is_fp8 and scale.numel() == 1 and scale.dtype == torch.float32)
 
 
 def _scales_as_stock(kernels: LowRank, weight: Any, dtype: torch.dtype) -> bool:

@@ -52,12 +52,16 @@ class PatchList:
         """There are `terms` if all are plain LoRAs that fit the weight."""
         self.operands: list[torch.Tensor] = []
         self.arithmetic = arithmetic
+        self.reads_unpatched = any(isinstance(each[1], tuple) and each[1][0] == "model_as_lora" for each in patches)
         self._terms = terms
         self._patches = list(patches)
         self._calculation = Calculation(key, arithmetic.product_dtype, is_plain=terms is not None)
         self._with_operands(self._collect)
 
-    def apply(self, weight: torch.Tensor, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    def apply(
+        self, weight: torch.Tensor, operands: Sequence[torch.Tensor], unpatched: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """A model that is used as a LoRA is compared with `unpatched`, which is the weight unless it is given."""
         weight_dtype, product_dtype, seed, rounds_back, is_in_type_of_input = self.arithmetic
         values = None
         if self._terms is not None and weight_dtype == product_dtype:
@@ -65,8 +69,10 @@ class PatchList:
         if values is None and self._terms is not None and is_in_type_of_input and product_dtype == torch.float32:
             values = fused_float32_sum(weight, self._terms, operands, weight_dtype)
         if values is None:
-            arrived = iter(operands)
-            values = self._calculation.run(self._with_operands(lambda _: next(arrived)), dense(weight, weight_dtype))
+            arrived, values = iter(operands), dense(weight, weight_dtype)
+            if self.reads_unpatched and unpatched is None:
+                unpatched = values.clone()
+            values = self._calculation.run(self._with_operands(lambda _: next(arrived)), values, unpatched)
         if not rounds_back:
             return values
         # Seeded rounding keeps, on average, a change that is smaller than one quantization step.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +12,20 @@ import comfy.ops
 import torch
 from comfy.quant_ops import QuantizedTensor
 
-from ....offload_core.facade import EncodedWeight, Layout, Override, Patch, Recipe, Stored, gguf_kind, is_plain
+from ....offload_core.facade import (
+    EncodedWeight,
+    Layout,
+    Override,
+    Patch,
+    Recipe,
+    Stored,
+    gguf_kind,
+    is_plain,
+    named_modules,
+)
 from ..gguf.layers import DECODES_AT_USE
 from ..origin import Origin
+from .hooks import with_hooks
 from .lora import Arithmetic, PatchList, needs_float32
 from .low_rank import low_rank_branch, low_rank_terms
 
@@ -41,12 +53,16 @@ class _Owner(NamedTuple):
 
 
 class RecipeBook:
-    def __init__(self, model: Any, device: torch.device, origin: Origin, compute_dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Any, device: torch.device, origin: Origin, compute_dtype: torch.dtype, has_hooks: bool
+    ) -> None:
+        """A run that `has_hooks` is without dynamic VRAM in stock, and merges its patches."""
+        self._has_hooks = has_hooks
         self.compute_dtype = compute_dtype
         self._device = device
         self._dynamic, self._is_gguf = origin.dynamic, origin.is_gguf
         self._owners: dict[str, _Owner] = {}
-        for prefix, module in model.named_modules():
+        for prefix, module in named_modules(model):
             parameters = dict(module.named_parameters(recurse=False))
             is_op = hasattr(module, "comfy_cast_weights") and next(module.children(), None) is None
             is_large = is_op and Layout(list(parameters.values())).data_bytes > LARGEST_PRELOADED_OP
@@ -74,7 +90,7 @@ class RecipeBook:
         recipes = {}
         for key, each in stored.items():
             own, new_shape, wrapped = patches.get(key, ()), resized.get(key), key in wrappers
-            if gguf_kind(each.tensor):
+            if gguf_kind(each.tensor) and typing.cast(EncodedWeight, each.tensor).spec.product is None:
                 recipes[key] = self._for_gguf(key, each.tensor, self._owners[key], own, new_shape, wrapped)
             elif isinstance(each.tensor, EncodedWeight):
                 recipes[key] = self._for_encoded(key, each.tensor, own, new_shape, wrapped)
@@ -83,6 +99,20 @@ class RecipeBook:
                 owner = owner._replace(is_large_op=False) if key.rpartition(".")[0] in resized_ops else owner
                 recipes[key] = self._for_stored(key, each, owner, own, new_shape, wrapped)
         return recipes
+
+    def for_hooks(
+        self,
+        stored: Mapping[str, Stored],
+        patches: Mapping[str, Sequence[Any]],
+        wrappers: Mapping[str, Any],
+        hook_patches: Mapping[str, Sequence[Any]],
+    ) -> dict[str, Recipe]:
+        """For the weights that the hooks change. On a quantized one, which stock cannot hook, they join its patches."""
+        hooked = {key: stored[key] for key in hook_patches if key in stored}
+        plain = [key for key, each in hooked.items() if is_plain(each.tensor) and not self._is_gguf]
+        joined = {key: [*patches.get(key, ()), *hook_patches[key]] for key in hooked.keys() - plain}
+        recipes = self.for_patches(hooked, {**patches, **joined}, wrappers)
+        return recipes | {key: with_hooks(key, hooked[key].tensor, recipes[key], hook_patches[key]) for key in plain}
 
     def _for_stored(
         self,
@@ -95,7 +125,8 @@ class RecipeBook:
         input_dtype: torch.dtype | None = None,
     ) -> Recipe:
         tensor = stored.tensor
-        is_cast_on_arrival = self._dynamic and (owner.is_large_op or not owner.is_op) and is_plain(tensor)
+        keeps_files_type = owner.is_op and not (owner.is_large_op or self._has_hooks)
+        is_cast_on_arrival = self._dynamic and not keeps_files_type and is_plain(tensor)
         model_dtype = (is_cast_on_arrival and owner.model_dtype) or stored.plain_dtype
         cast = None if model_dtype == tensor.dtype else model_dtype
         if not patches:
@@ -162,7 +193,7 @@ class RecipeBook:
             )
         if needs_float32(patches):
             return Arithmetic.float32(key)
-        if not owner.is_large_op or streams_nothing_on(self._device):
+        if self._has_hooks or not owner.is_large_op or streams_nothing_on(self._device):
             return Arithmetic.merged(key, self._device)
         arithmetic = Arithmetic.on_the_fly(key, input_dtype)
         if not (owner.multiplies_quantized and _is_quantized(tensor, dtype)):

@@ -9,16 +9,29 @@ from typing import Any
 import comfy.model_management
 import torch
 
-from ....offload_core.facade import MIB, PURE_LAYERS_FROM, CheckpointError, Controls, NotCopied, offload
+from ....offload_core.facade import (
+    MIB,
+    PURE_LAYERS_FROM,
+    UNENCODED,
+    CheckpointError,
+    Choice,
+    Controls,
+    Conversion,
+    NotCopied,
+    eight_bit_for,
+    offload,
+    plain_name,
+)
 from .. import flags
 from ..gguf.borrowing import Borrowed
 from ..origin import Kind, Origin
 from ..patches.int8 import shorten_int8_layers
+from ..patches.quantized import one_scale, rows_of_quantized
 from ..patches.recipes import RecipeBook
 from ..progress import watched_by_comfyui
 from ..reloading import reloading_if_a_file_changed
-from ..settings import Memory, Settings
-from .neighbours import SetAside, unload_clones
+from ..settings import Compute, Memory, Settings
+from .neighbours import SetAside, listed_clones, unload_clones
 from .stock_files import StockFiles
 from .stock_state import (
     Claim,
@@ -31,6 +44,8 @@ from .stock_state import (
 )
 
 WORKING_BYTES = 256 * MIB  # What encoding takes of the device.
+
+_UNCONVERTED = Choice(), None, None
 
 PURE_LAYERS_FROM.add("comfy.ops")
 
@@ -67,12 +82,13 @@ class OffloadedModel(NotCopied):
         model = patcher.model
         self.id = next(_ids)
         self.kind, self.name = origin.kind, origin.name
-        self.unload_was_put_off = self.is_swapping_clones = self._is_spoilt = False
+        self.unload_was_put_off = self.is_swapping_clones = self._is_spoilt = self._is_hooked = False
         self.neighbours: SetAside | None = None  # For the length of a run.
         self.asked_to_free: set[Memory] = set()
         self.origin = origin
         self._recipes_are_for: object = None
         self._patches_id: object = None
+        self._converted_for: object = None
         self._model = weakref.ref(model)
         self._backup, self._object_patches_backup = patcher.backup, patcher.object_patches_backup
         self._files = StockFiles(origin.name, origin.paths)
@@ -183,19 +199,54 @@ class OffloadedModel(NotCopied):
             self.handle.free_vram()
             self.rest()
 
+    def use_hooks(self, patcher: Any, hook_patches: dict[str, Any]) -> None:
+        """Add these to the loaded clone's patches, in place of those before. Other weights stay loaded."""
+        if hook_patches or self._is_hooked:
+            self._is_hooked = True
+            patches, wrappers = _by_plain_name(patcher.patches), _by_plain_name(patcher.weight_wrapper_patches)
+            hooked = self._book.for_hooks(self.controls.stored(), patches, wrappers, _by_plain_name(hook_patches))
+            self.controls.set_recipes(self._recipes | hooked)
+            self._is_hooked = bool(hook_patches)
+
     def _use_patches(self, patcher: Any) -> None:
         compute_dtype = self.origin.compute_dtype or patcher.model.get_dtype_inference()
-        patches_id, changes = patcher.patches_uuid, self.controls.take_up_changes()
-        if (state := (patches_id, changes, compute_dtype, patcher.force_cast_weights)) != self._recipes_are_for:
+        patches_id, has_hooks = patcher.patches_uuid, bool(patcher.hook_patches)
+        self._follow_conversion(patcher, changes := self.controls.take_up_changes())
+        state = patches_id, changes, compute_dtype, patcher.force_cast_weights, has_hooks
+        if state != self._recipes_are_for:
             self._recipes_are_for = self._patches_id = None
-            self._switches.set_for(patcher)
-            self._set_recipes(patcher, patcher.patches, patcher.weight_wrapper_patches)
+            self._switches.set_for(patcher, self.controls.stored())
+            self._set_recipes(patcher, patcher.patches, patcher.weight_wrapper_patches, has_hooks)
             self._recipes_are_for, self._patches_id = state, patches_id
 
-    def _set_recipes(self, patcher: Any, patches: Any, wrappers: Any) -> None:
+    def _follow_conversion(self, patcher: Any, changes: int) -> None:
+        """Serve the weights as the clone's `weights` and `compute` say. It then needs its recipes anew."""
+        settings = patcher.settings
+        choice = self.kind.choice_named(UNENCODED if self.origin.quantized_to else settings.weights)
+        eight_bit = eight_bit_for(self._device) if settings.compute is Compute.EIGHT_BIT else None
+        # A weight that was written to has the same values whether it is packed again or not.
+        wanted = choice, eight_bit, changes if choice.quantizing or eight_bit else None
+        if wanted == self._converted_for:
+            return
+        was_converted = self._converted_for != _UNCONVERTED
+        self._converted_for = self._recipes_are_for = self._patches_id = None
+        if was_converted:
+            self.controls.store_as_they_are()
+        if wanted != _UNCONVERTED:
+            self._set_recipes(patcher, {}, {})
+            comfy.model_management.free_memory(WORKING_BYTES, self._device, keep_loaded=listed_clones(patcher))
+            conversion = Conversion(choice, eight_bit, rows_of_quantized, one_scale)
+            self.controls.convert(self.kind.network_of(patcher.model), conversion, watched_by_comfyui())
+            self._set_recipes(patcher, {}, {})
+        self._converted_for = wanted
+
+    def _set_recipes(self, patcher: Any, patches: Any, wrappers: Any, has_hooks: bool = False) -> None:
         compute_dtype = self.origin.compute_dtype or patcher.model.get_dtype_inference()
-        book = RecipeBook(patcher.model, self._device, self.origin, compute_dtype)
-        self.controls.set_recipes(book.for_patches(self.controls.stored(), patches, wrappers))
+        self._book = RecipeBook(patcher.model, self._device, self.origin, compute_dtype, has_hooks)
+        self._recipes = self._book.for_patches(
+            self.controls.stored(), _by_plain_name(patches), _by_plain_name(wrappers)
+        )
+        self.controls.set_recipes(self._recipes)
 
     def _start_engine(self, patcher: Any) -> None:
         model, device = patcher.model, torch.device(patcher.load_device)
@@ -203,14 +254,13 @@ class OffloadedModel(NotCopied):
         self.controls = Controls(self.handle)
         self._device = device
         self._recipes_are_for = self._patches_id = None
+        self._converted_for = _UNCONVERTED
         try:
             self.controls.configure(
                 flags.own_ram, flags.may_lock(), flags.may_overlap(), lambda: bool(watchers), _Waking(self)
             )
             self._set_recipes(patcher, {}, {})
-            if self.origin.packing is not None:
-                comfy.model_management.free_memory(WORKING_BYTES, device)
-                self.controls.pack(self.origin.packing, watched_by_comfyui())
+            self._follow_conversion(patcher, self.controls.take_up_changes())
         except BaseException:
             if held_model(model) is not self:
                 self.handle.release()
@@ -231,6 +281,10 @@ class OffloadedModel(NotCopied):
         model: Any = self._model()
         if model.current_weight_patches_uuid is not self._claim and model.current_weight_patches_uuid is not None:
             self.give_back(stock_has_loaded=True)
+
+
+def _by_plain_name(by_key: dict[str, Any]) -> dict[str, Any]:
+    return {plain_name(key): value for key, value in by_key.items()}
 
 
 class _Waking:

@@ -49,10 +49,14 @@ def make_room_for_controls(patcher: Any, conds: Any, activation_bytes: int) -> N
         patcher.offloaded.controls.arbiter.shed(int(needed - manager.get_free_memory(patcher.load_device)))
 
 
+def listed_clones(patcher: Any) -> list[Any]:
+    return [entry for entry in comfy.model_management.current_loaded_models if _is_clone(entry, patcher)]
+
+
 def unload_clones(patcher: Any) -> None:
     listed = comfy.model_management.current_loaded_models
     others = [entry for entry in listed if not _is_clone(entry, patcher)]
-    for device in {entry.device for entry in listed if _is_clone(entry, patcher)}:
+    for device in {entry.device for entry in listed_clones(patcher)}:
         comfy.model_management.free_memory(1e30, device, keep_loaded=others)
 
 

@@ -18,9 +18,7 @@ from ..reloading import reloading_if_a_file_changed
 from ..settings import HasSettings
 from .model import OffloadedModel, held_model
 
-COMPILE_KEY = "torch.compile"
 ORIGIN_KEY = "spillway origin"
-_USE_STOCK = "or use a stock loader and no Spillway node for this model."
 
 
 class SpillwayPatcher(HasSettings, ModelPatcher):
@@ -124,8 +122,8 @@ class SpillwayPatcher(HasSettings, ModelPatcher):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        refuse_compiled(self)
         with self.use_ejected():
+            self.unpatch_hooks()
             self.offloaded.load(self, self.settings)
             self.model.device = self.load_device
             for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
@@ -145,13 +143,18 @@ class SpillwayPatcher(HasSettings, ModelPatcher):
             held.unload()
             self.model.device = self.offload_device
 
-    def patch_hook_weight_to_device(self, *args: Any, **kwargs: Any) -> None:
-        raise RuntimeError(f"Hook LoRAs do not work with Spillway. Apply the LoRA with Load LoRA, {_USE_STOCK}")
+    def patch_hooks(self, hooks: Any, *args: Any, **kwargs: Any) -> None:
+        """A patch that runs a VAE inside the forward loads this model again, which must leave its hooks on."""
+        held = held_model(self.model)
+        if held is not None and held.controls.is_in_step:
+            return
+        self.current_hooks = None
+        if held is not None:
+            held.use_hooks(self, self.get_combined_hook_patches(hooks))
+        self.current_hooks = hooks
 
-    def add_wrapper_with_key(self, wrapper_type: str, key: str | None, *args: Any, **kwargs: Any) -> None:
-        if key == COMPILE_KEY:
-            raise _compile_error()
-        super().add_wrapper_with_key(wrapper_type, key, *args, **kwargs)
+    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        self.patch_hooks(None)
 
     def get_key_patches(self, filter_prefix: str | None = None) -> Any:
         """A quantized weight's scales have keys of their own, which stock looks for as attributes and fails on."""
@@ -200,19 +203,6 @@ class SpillwayPatcher(HasSettings, ModelPatcher):
     def _rest(self) -> None:
         if held := held_model(self.model):
             held.rest()
-
-
-def refuse_compiled(patcher: Any) -> None:
-    is_wrapped = any(COMPILE_KEY in keyed for keyed in patcher.wrappers.values())
-    if is_wrapped or any(hasattr(patch, "_orig_mod") for patch in patcher.object_patches.values()):
-        raise _compile_error()
-
-
-def _compile_error() -> RuntimeError:
-    return RuntimeError(
-        "torch.compile does not work with Spillway, whose weights move while the model runs. "
-        f"Remove the compile node, {_USE_STOCK}"
-    )
 
 
 def _is_attribute(model: torch.nn.Module, key: str) -> bool:

@@ -2,13 +2,21 @@
 
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import comfy.utils
 import torch
 
-from ....offload_core.facade import NotCopied, PlainState, is_left_over, own_copy_of
+from ....offload_core.facade import (
+    EncodedWeight,
+    NotCopied,
+    PlainState,
+    Stored,
+    is_left_over,
+    named_modules,
+    own_copy_of,
+)
 from ..origin import Origin
 from .neighbours import unload_clones
 
@@ -66,12 +74,13 @@ class OpSwitches:
     def __init__(self, model: torch.nn.Module, dynamic: bool) -> None:
         self._dynamic = dynamic
         self._before: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
+        self._layouts: weakref.WeakKeyDictionary[torch.nn.Module, Any] = weakref.WeakKeyDictionary()
         for op in model.modules():
             if hasattr(op, "comfy_cast_weights"):
                 self._note(op)
 
-    def set_for(self, patcher: Any) -> None:
-        for name, op in patcher.model.named_modules():
+    def set_for(self, patcher: Any, stored: Mapping[str, Stored]) -> None:
+        for name, op in named_modules(patcher.model):
             if not hasattr(op, "comfy_cast_weights"):
                 continue
             self._note(op)
@@ -80,12 +89,14 @@ class OpSwitches:
             op.comfy_force_cast_weights = patcher.force_cast_weights and not self._dynamic
             op.weight_function = list(patcher.weight_wrapper_patches.get(f"{name}.weight", ()))
             op.bias_function = list(patcher.weight_wrapper_patches.get(f"{name}.bias", ()))
+            self._set_format(op, stored.get(f"{name}.weight"))
             for function in op.weight_function + op.bias_function:
                 if hasattr(function, "move_to"):
                     function.move_to(device=patcher.load_device)
 
     def put_back(self, stock_has_set_them: bool) -> None:
         for op, before in self._before.items():
+            self._set_format(op, None)
             if stock_has_set_them:
                 vars(op).update({key: value for key, value in before.items() if key not in vars(op)})
                 continue
@@ -93,6 +104,14 @@ class OpSwitches:
                 vars(op).pop(key, None)
             # Lists of its own: stock extends them, and the class's are every op's.
             vars(op).update({"weight_function": [], "bias_function": []} | before)
+
+    def _set_format(self, op: Any, weight: Stored | None) -> None:
+        """With its format set, an op would quantize its input for the file's own kernel, whatever its weight is."""
+        if weight is not None and isinstance(weight.tensor, EncodedWeight):
+            if getattr(op, "layout_type", None) is not None:
+                self._layouts[op], op.layout_type = op.layout_type, None
+        elif op in self._layouts:
+            op.layout_type = self._layouts.pop(op)
 
     def _note(self, op: torch.nn.Module) -> None:
         if op not in self._before:

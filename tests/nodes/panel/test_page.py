@@ -107,7 +107,9 @@ def test_a_first_workflow_from_the_search_box_to_the_panel_and_back_from_its_fil
     comfy.run()
     expect(page.locator(".spillway-outcome")).to_have_text([OUTCOME] * 3)
     card = comfy.panel.locator(".spillway-models .spillway-card")
-    expect(card.locator(".spillway-verdict")).to_have_text(re.compile(r"^Bound by .* with 2 GB more.* int4\.$"))
+    expect(card.locator(".spillway-verdict")).to_have_text(
+        re.compile(r"^Bound by .* with (2 GB more.* int4|compute = 8-bit.*)\.$")
+    )
     expect(card).to_contain_text("Last run")
     expect(card.locator("h3")).to_have_text(MODEL)
     expect(card.locator(".spillway-settings dd")).to_have_text([vram, "normal", "as stored", re.compile("MB")])
@@ -144,6 +146,8 @@ def test_a_first_workflow_from_the_search_box_to_the_panel_and_back_from_its_fil
         "vram": vram,
         "keep_free": "auto",
         "ram": "auto",
+        "weights": "unchanged",
+        "compute": "unchanged",
     }
 
 

@@ -239,3 +239,12 @@ def test_layers_are_listed_in_running_order_with_their_place(mapped, device):
     handle.free_vram()
     handle.free_ram()
     assert {layer.place for layer in handle._insight.layers()} == {Place.DISK}
+
+
+def test_8_bit_is_advised_where_compute_is_the_limit_and_the_card_has_it(streamed, monkeypatch):
+    assert outlook(streamed, compute_seconds=3).seconds_in_eight_bits() is None
+    monkeypatch.setattr("spillway.offload_core.insight.outlook.multiplies_faster_in_eight_bits", lambda _: True)
+    advice = verdict(outlook(streamed, compute_seconds=3))
+    assert re.fullmatch(r"Bound by compute: expect a step of 1\.8\d s with compute = 8-bit, which changes .*", advice)
+    assert "8-bit" not in verdict(link := outlook(streamed))
+    assert link.seconds_in_eight_bits() < 0.55 * link.point().seconds

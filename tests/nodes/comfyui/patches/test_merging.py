@@ -6,12 +6,9 @@ import comfy.sd
 import pytest
 import torch
 from comfy.cli_args import args
-from comfy_extras.nodes_hooks import SetClipHooks
 from comfy_extras.nodes_lora_extract import LORAType, calc_lora_model
 from comfy_extras.nodes_model_merging import CLIPMergeSimple, ModelMergeSimple, ModelSubtract
-from comfy_extras.nodes_torch_compile import TorchCompileModel
 from comfy_support import (
-    CLIP_LAYER,
     DEVICE,
     LAYER,
     at_residency,
@@ -22,7 +19,6 @@ from comfy_support import (
     load_stock_clip,
     sample,
     served_weight,
-    tensors,
     with_budget,
     with_lora,
 )
@@ -74,28 +70,6 @@ def test_a_merge_of_text_encoders(models):
 
     stock = merged(load_stock_clip)
     assert (merged(load_our_clip) - stock).norm() < 0.2 * (encode(load_stock_clip(models.clip())) - stock).norm()
-
-
-def test_hook_loras_are_refused_with_advice_and_spoil_nothing(models):
-    ours, clip = load_ours(models.flux()), load_our_clip(models.clip())
-    before = sample(ours, steps=1), encode(clip)
-    lora = models.lora() | tensors(f"text_encoders.clip_l.transformer.{CLIP_LAYER}", {"diff": (1024, 256)})
-    hooks = comfy.hooks.create_hook_lora(lora, 1.0, 1.0)
-    with pytest.raises(RuntimeError, match="Apply the LoRA with Load LoRA"):
-        sample(ours, condition=lambda conditioning: comfy.hooks.set_hooks_for_conditioning(conditioning, hooks))
-    for scheduled in (False, True):
-        with pytest.raises(RuntimeError, match="Apply the LoRA with Load LoRA"):
-            encode(SetClipHooks().apply_hooks(clip, scheduled, False, hooks)[0])
-    assert all(map(torch.equal, before, (sample(ours, steps=1), encode(clip))))
-
-
-def test_compiling_is_refused_with_advice(models):
-    ours = load_ours(models.flux())
-    with pytest.raises(RuntimeError, match="Remove the compile node"):
-        TorchCompileModel.execute(ours, "inductor")
-    ours.add_object_patch("diffusion_model.final_layer", torch.compile(ours.model.diffusion_model.final_layer))
-    with pytest.raises(RuntimeError, match="Remove the compile node"):
-        sample(ours)
 
 
 @pytest.mark.parametrize("subtracted_is_ours", [False, True])

@@ -38,7 +38,9 @@ class Case:
     from_disk: bool = False  # Spillway is told that the system has no more RAM than its budget.
     steps: int = STEPS
     weights: str = "as stored"
-    beside_quantized: bool = False  # A row of the table of encodings.
+    compute: str = "as stock"
+    compiled: bool = False  # Block by block, as KJNodes does it.
+    beside: tuple[str, str] | None = None  # The case and contender that its speed-up is over, in a table of such.
     cfg: float = 1.0
     text_tokens: int = 512
 
@@ -48,7 +50,16 @@ class Case:
 
 
 BOTH = (SPILLWAY, DEFAULT)
+STOCK_BF16 = "stock-bf16", DEFAULT
 EXACT = (*BOTH, LOSSLESS)
+SDXL = Case("sdxl", "sdxl", SDXL_IMAGE, BOTH, free_gib=4, cfg=7.0, text_tokens=77)
+# A name, whether it has a LoRA, and whether it is compiled.
+EIGHT_BIT = (
+    ("8-bit", False, False),
+    ("8-bit-lora", True, False),
+    ("8-bit-compiled", False, True),
+    ("8-bit-compiled-lora", True, True),
+)
 # The first case also gives the load time and the private RAM, so it meets each process fresh.
 CASES = (
     Case("bf16", "flux", IMAGES, (*EXACT, PACKING, MMGP, PINNED, STAGED, FAST_DISK), free_gib=8, resident_case="fits"),
@@ -57,7 +68,7 @@ CASES = (
     Case("int8", "flux-int8", IMAGES, BOTH, free_gib=6, resident_case="int8-fits"),
     Case("fp8", "flux-fp8", SMALLEST_IMAGE, BOTH, free_gib=8),
     Case("fp8-lora", "flux-fp8", SMALLEST_IMAGE, BOTH, free_gib=8, lora=True),
-    Case("sdxl", "sdxl", SDXL_IMAGE, BOTH, free_gib=4, cfg=7.0, text_tokens=77),
+    SDXL,
     Case("z-image", "z-image", SMALLEST_IMAGE, BOTH, free_gib=8),
     Case("wan", "wan", VIDEO, (SPILLWAY,), vram="2 GB", resident_case="wan-fits"),
     Case("fits", "flux", IMAGES, EXACT, resident_case="fits"),
@@ -65,7 +76,7 @@ CASES = (
     Case("int8-fits", "flux-int8", IMAGES, (DEFAULT,)),
     Case("wan-fits", "wan", VIDEO, (DEFAULT,)),
     *(
-        Case(name, model, FEWER_IMAGES, (contender,), free_gib=8, lora=lora, weights=weights, beside_quantized=True)
+        Case(name, model, FEWER_IMAGES, (contender,), free_gib=8, lora=lora, weights=weights, beside=STOCK_BF16)
         for name, model, contender, weights, lora in (
             ("stock-bf16", "flux", DEFAULT, "as stored", False),
             ("stock-int8", "flux-int8", DEFAULT, "as stored", False),
@@ -74,6 +85,14 @@ CASES = (
             ("marlin-int4-lora", "flux", SPILLWAY, "int4", True),
         )
     ),
+    *(
+        Case(name, "flux", SMALLEST_IMAGE, (SPILLWAY,), 8, lora, compute="8-bit", compiled=compiled, beside=STOCK_BF16)
+        for name, lora, compiled in EIGHT_BIT
+    ),
+    Case("compiled-fits", "flux", SMALLEST_IMAGE, (DEFAULT,), compiled=True, beside=STOCK_BF16),
+    Case("compiled", "flux", SMALLEST_IMAGE, (SPILLWAY,), 8, compiled=True, beside=("compiled-fits", DEFAULT)),
+    replace(SDXL, name="sdxl-8-bit", contenders=(SPILLWAY,), compute="8-bit", beside=("sdxl", SPILLWAY)),
+    Case("wan-8-bit", "wan", VIDEO, (SPILLWAY,), vram="2 GB", compute="8-bit", beside=("wan", SPILLWAY)),
     Case("budget", "flux", SMALLEST_IMAGE, (SPILLWAY,), vram="4 GB", counts_memory=True),
     Case("disk", "flux", SMALLEST_IMAGE, (STAGED,), free_gib=8, from_disk=True, steps=4),
 )
@@ -93,6 +112,20 @@ GGUF_CASES = (
         for kind in ("Q4_K", "Q8_0")
         for lora in (False, True)
     ),
+    *(
+        Case(
+            f"Q4_K-{name}",
+            "flux-Q4_K.gguf",
+            SMALLEST_IMAGE,
+            (SPILLWAY,),
+            8,
+            lora,
+            compute="8-bit",
+            compiled=compiled,
+            beside=("Q4_K" + "-lora" * lora, GGUF_PEER),
+        )
+        for name, lora, compiled in EIGHT_BIT
+    ),
     Case(GGUF_ENCODER, f"{GGUF_ENCODER}.gguf", {}, (SPILLWAY, GGUF_PEER), free_gib=8),
     Case("bf16", "flux", SMALLEST_IMAGE, (ALL_IN_VRAM,)),
 )
@@ -104,6 +137,7 @@ MEASURED_BY = {
         ALL_IN_VRAM: ("fits", SPILLWAY),
         "lossless": ("bf16", LOSSLESS),
         "int4": ("marlin-int4", SPILLWAY),
+        "8-bit": ("8-bit", SPILLWAY),
     },
     "lora": {UNCHANGED: ("lora", SPILLWAY), "lossless": ("lora", LOSSLESS), "int4": ("marlin-int4-lora", SPILLWAY)},
     **{

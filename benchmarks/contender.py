@@ -27,7 +27,7 @@ from cases import (
     Case,
     Result,
 )
-from steps import free_vram, leave_the_card, on_card, timed
+from steps import compiled_by_block, free_vram, leave_the_card, on_card, timed
 
 from spillway.nodes.comfyui.loading.loaders import load_with_offload
 from spillway.nodes.definitions.set_vram_budget import SetVRAMBudget
@@ -96,7 +96,9 @@ def _load(contender: str, case: Case, folder: Path) -> Any:
         os.environ[ROUTE_VARIABLE] = ROUTES[contender]
         ram = STAGED_RAM if contender == STAGED else "auto"
         weights = "lossless" if contender in (PACKING, LOSSLESS) else case.weights
-        model = SetVRAMBudget.execute(load_with_offload(path, weights=weights), vram=case.vram, ram=ram)[0]
+        model = SetVRAMBudget.execute(
+            load_with_offload(path, weights=weights), vram=case.vram, ram=ram, compute=case.compute
+        )[0]
     elif contender == MMGP:
         model = _load_with_mmgp(path)
     else:
@@ -104,7 +106,7 @@ def _load(contender: str, case: Case, folder: Path) -> Any:
     if case.lora:
         lora = comfy.utils.load_torch_file(str(folder / "lora.safetensors"))
         model = comfy.sd.load_lora_for_models(model, None, lora, 1.0, 0.0)[0]
-    return model
+    return compiled_by_block(model) if case.compiled else model
 
 
 class _LeftAlone(comfy.model_patcher.ModelPatcher):
@@ -136,4 +138,5 @@ def _predictions(outlook: Outlook | None) -> dict[str, float]:
     if outlook is None:
         return {}
     points = {UNCHANGED: outlook.point(), MORE_VRAM: outlook.point(MORE_BYTES), ALL_IN_VRAM: outlook.curve()[0][-1]}
-    return {change: point.seconds for change, point in points.items()} | outlook.seconds_by_encoding()
+    seconds = {change: point.seconds for change, point in points.items()} | outlook.seconds_by_encoding()
+    return seconds if (in_eight_bits := outlook.seconds_in_eight_bits()) is None else seconds | {"8-bit": in_eight_bits}

@@ -15,9 +15,10 @@ import folder_paths
 import model_files
 import torch
 from cases import ALL_IN_VRAM, GGUF_ENCODER, SPILLWAY, Case, Result
-from steps import leave_the_card, on_card, timed
+from steps import compiled_by_block, leave_the_card, on_card, timed
 
 from spillway.nodes.comfyui.loading.loaders import load_clip_with_offload, load_with_offload
+from spillway.nodes.comfyui.settings import Compute
 from testbed import checkpoints, companions, gguf_files
 from testbed.gguf_pack import imported_pack
 from testbed.process_ram import private_ram
@@ -66,13 +67,15 @@ def _sample(contender: str, case: Case, folder: Path, peers_nodes: Any) -> Resul
     if peers_nodes:
         (model,) = peers_nodes["UnetLoaderGGUF"]().load_unet(case.model)
     elif contender == SPILLWAY:
-        model = load_with_offload(str(folder / case.model))
+        model = load_with_offload(str(folder / case.model), compute=Compute(case.compute))
     else:
         model = comfy.sd.load_diffusion_model(str(folder / f"{case.model}.safetensors"))
     if case.lora:
         lora = comfy.utils.load_torch_file(str(folder / "lora.safetensors"))
         model = comfy.sd.load_lora_for_models(model, None, lora, 1.0, 0.0)[0]
-    result = timed(model, contender, case, next(iter(case.latents)), started)
+    result = timed(
+        compiled_by_block(model) if case.compiled else model, contender, case, next(iter(case.latents)), started
+    )
     if contender == SPILLWAY:
         result.report = dataclasses.asdict(model.offloaded.handle.report())
     return result

@@ -52,9 +52,10 @@ def measure(cases: Sequence[Case], folder: Path, card: "Card | None", peer: Path
 
 def rows(results: Sequence[Result]) -> Iterator[list[str]]:
     found = {(each.case, each.contender): each for each in results}
+    lossy = {case.name: case.beside for case in GGUF_CASES if case.beside}
     resident = next((each for each in results if each.contender == ALL_IN_VRAM), None)
     for ours in (each for each in results if each.contender == SPILLWAY):
-        peer, seconds = found.get((ours.case, GGUF_PEER)), _seconds(ours)
+        peer, seconds = found.get(lossy.get(ours.case) or (ours.case, GGUF_PEER)), _seconds(ours)
         yield [
             ours.case,
             f"{seconds:.3f}",
@@ -63,7 +64,7 @@ def rows(results: Sequence[Result]) -> Iterator[list[str]]:
             f"{seconds / _seconds(resident) - 1:+.1%}" if resident and ours.case != GGUF_ENCODER else "",
             ", ".join(f"{each.first_step_seconds:.1f}" for each in (ours, peer) if each),
             ", ".join(f"{each.private_ram_bytes / _GIB:.1f}" for each in (ours, peer) if each),
-            "" if peer is None else "yes" if peer.digest == ours.digest else "NO",
+            "" if peer is None or ours.case in lossy else "yes" if peer.digest == ours.digest else "NO",
         ]
 
 

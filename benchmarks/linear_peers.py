@@ -59,6 +59,15 @@ def ours_as_before_hopper(weight: torch.Tensor) -> list[Product]:
     return [product(cast(MarlinLinear, layer).weight.parts) for layer in ours(weight)]
 
 
+def stocks_int8(weight: torch.Tensor, bias: torch.Tensor | None = None) -> Product:
+    """ComfyUI's int8 convrot, by the kernel that its layers call."""
+    import comfy_kitchen
+    from comfy_kitchen.tensor import TensorWiseINT8Layout
+
+    codes, params = TensorWiseINT8Layout.quantize(weight, convrot=True, per_channel=True)
+    return lambda x: cast(torch.Tensor, comfy_kitchen.int8_linear(x, codes, params.scale, bias, x.dtype, convrot=True))
+
+
 def torch_int4(weight: torch.Tensor) -> list[Product]:
     """Its speed does not depend on the values, so they are random."""
     outputs, inputs = weight.shape

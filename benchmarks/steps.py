@@ -12,6 +12,8 @@ import comfy.model_management
 import comfy.sample
 import torch
 from cases import Case, Result
+from comfy_api.torch_helpers import set_torch_compile_wrapper
+from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
 
 from testbed.green_context import on_stand_in
 from testbed.process_ram import private_ram
@@ -21,6 +23,15 @@ from testbed.stand_in_nodes import random_conditioning
 def on_card(stand_in: bool) -> contextlib.AbstractContextManager[float | None]:
     """Gives the stand-in's slowdown, or None for the whole card."""
     return on_stand_in() if stand_in else contextlib.nullcontext()
+
+
+def compiled_by_block(model: Any) -> Any:
+    network, compiled = model.get_model_object("diffusion_model"), model.clone(disable_dynamic=True)
+    stacks = {name: each for name, each in network.named_children() if isinstance(each, torch.nn.ModuleList)}
+    keys = [f"diffusion_model.{name}.{index}" for name, each in stacks.items() for index in range(len(each))]
+    torch.compiler.reset()
+    set_torch_compile_wrapper(compiled, "inductor", {"guard_filter_fn": skip_torch_compile_dict}, keys=keys)
+    return compiled
 
 
 def timed(model: Any, contender: str, case: Case, size: str, started: float, free_before: int = 0) -> Result:

@@ -55,7 +55,7 @@ def _contenders_tables(cases: Sequence[Case], results: Sequence[Result]) -> list
             [*_disk_rows(cases, results)],
         ),
         (
-            ["Encoding", "Size", "Step", "Over stock-bf16", "Weights", "Streamed", "Quantizing", "To first step"],
+            ["Encoding", "Size", "Step", "Speed-up", "Weights", "Streamed", "Quantizing", "To first step"],
             [*_encoding_rows(cases, found)],
         ),
         (["Predicted from", "Size", "Change", "Predicted", "Measured", "Error"], [*_prediction_rows(found)]),
@@ -84,7 +84,7 @@ def _step_rows(cases: Sequence[Case], found: dict[tuple[str, str, str], Result])
     for case in cases:
         for size in case.latents:
             ours = found.get((case.name, size, SPILLWAY))
-            if ours is None or case.counts_memory or case.beside_quantized:
+            if ours is None or case.counts_memory or case.beside:
                 continue
             default, mmgp = (found.get((case.name, size, contender)) for contender in (DEFAULT, MMGP))
             resident = found.get((case.resident_case or "", size, DEFAULT))
@@ -139,15 +139,16 @@ def _route_rows(case: Case, found: dict[tuple[str, str, str], Result]) -> Iterat
 
 
 def _encoding_rows(cases: Sequence[Case], found: dict[tuple[str, str, str], Result]) -> Iterator[list[str]]:
-    for case in (case for case in cases if case.beside_quantized):
+    for case in (case for case in cases if case.beside):
         for index, size in enumerate(case.latents):
             if result := found.get((case.name, size, case.contenders[0])):
-                stock, report = found.get(("stock-bf16", size, DEFAULT)), result.report
+                name, contender = case.beside or ("", "")
+                stock, report = found.get((name, size, contender)), result.report
                 yield [
                     case.name,
                     size,
                     f"{_median(result):.3f}",
-                    f"{_median(stock) / _median(result):.2f} x" if stock else "",
+                    f"{_median(stock) / _median(result):.2f} x {name}" if stock else "",
                     *(_gib(report[key]) if report else "" for key in ("weight_bytes", "streamed_bytes_per_step")),
                     *(
                         f"{seconds:.1f} s" if seconds and not index else ""

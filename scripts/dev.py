@@ -30,6 +30,7 @@ SCRIPTS = {
     "bench-jobs": "benchmarks/jobs.py",
     "bench-ram": "benchmarks/ram.py",
     "bench-linears": "benchmarks/linears.py",
+    "bench-8-bit": "benchmarks/eight_bit_linears.py",
     "bench-error": "benchmarks/quantization_error.py",
     "bench-size": "benchmarks/lossless_size.py",
     "bench-decode": "benchmarks/lossless_kernels.py",

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from quick_run import kept_when_quick
 
 from testbed.in_process import import_checkout, start_comfyui
 from testbed.paths import CHECKOUT
@@ -25,6 +26,10 @@ SLOWEST_FIRST = ("batch", "project", "nodes", "kernels", "offload_core")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out thorough tests, and most crossings of parameters")
 
 
 def pytest_sessionstart(session):
@@ -47,6 +52,10 @@ def pytest_sessionstart(session):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """With `--dist loadgroup`, one worker has the server and the batches, and the short files fill up the end."""
+    if config.getoption("quick"):
+        kept = kept_when_quick(items)
+        config.hook.pytest_deselected(items=[*{*items}.difference(kept)])
+        items[:] = kept
     if not hasattr(config, "workerinput"):
         return
 

@@ -125,6 +125,7 @@ def test_fault_e2_a_wired_prefix_names_files_as_a_typed_one_does_and_a_list_is_s
     assert "_%year%_a_" in untidy.saved[-1][1].name
 
 
+@pytest.mark.thorough
 def test_a_fault_that_no_row_can_mend_stops_the_batch_at_once(batches, tmp_path):
     workflow = copy.deepcopy(WORKFLOW)
     workflow["2"]["inputs"]["vae_name"] = "absent.safetensors"

@@ -45,6 +45,7 @@ def test_two_nodes_lose_no_row_to_a_killed_worker_and_give_the_same_pictures(bat
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Ray profiles only on Linux")
+@pytest.mark.thorough
 def test_profiled_on_this_machine_a_row_that_kills_its_workers_fails_alone(batches, tmp_path):
     nsys, out = tmp_path / "nsys", tmp_path / "out"
     nsys.write_text(STAND_IN_NSYS)

@@ -124,7 +124,7 @@ def test_it_has_every_source_and_nothing_else(installed, origin):
     ("origin", "program"),
     [
         pytest.param("wheel", DDPM, id="ddpm"),
-        pytest.param("git", FLAN_T5, id="flan-t5"),
+        pytest.param("git", FLAN_T5, id="flan-t5", marks=pytest.mark.thorough),
         pytest.param("wheel", KERNELS, id="kernels", marks=needs_nvrtc),
     ],
 )

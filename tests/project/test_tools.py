@@ -18,6 +18,7 @@ def run(script, *arguments):
     return result.stdout
 
 
+@pytest.mark.thorough
 def test_the_demo_on_a_given_file(models):
     printed = run("scripts/demo.py", "--model", models.flux("int8_tensorwise"), "--pixels", "64")
     assert "int8_tensorwise.safetensors" in printed
@@ -25,6 +26,7 @@ def test_the_demo_on_a_given_file(models):
 
 
 @pytest.mark.alone
+@pytest.mark.thorough
 def test_the_benchmark(tmp_path, monkeypatch):
     monkeypatch.setenv("SPILLWAY_VRAM_LIMIT", "10 MB")  # So that it streams, and has something to predict.
     contenders = ["--contenders", "Spillway", "ComfyUI default"]
@@ -44,6 +46,7 @@ def test_the_step_cache_skips_the_blocks_on_every_second_step(models):
     assert torch.equal(sample(cached, steps=3), result)
 
 
+@pytest.mark.thorough
 def test_the_ram_benchmark():
     printed = run("benchmarks/ram.py", "--small")
     assert printed.count("| yes |") == 8  # Two spills, two sizes and four stages, each exact.

@@ -269,6 +269,7 @@ def test_waiting_for_another_writer_can_be_cancelled(folder):
         result_of(stack(), scope=Scope(cancel_soon))
 
 
+@pytest.mark.thorough
 def test_two_processes_quantize_one_model_once(tmp_path, folder):
     copy_pack(tmp_path / "spillway")
     program = """

@@ -17,7 +17,7 @@ from .base.subclassing import mark_as_parameter
 from .base.system_ram import fits_in_ram, system_ram
 from .base.watched import mend_broken_parameters, set_data
 from .encodings import cache_listing
-from .encodings.base import Encoding, Packing, Product, ReadRows
+from .encodings.base import Encoding, Product, ReadRows
 from .encodings.cache import CacheBusyError
 from .encodings.choices import ENCODINGS, UNENCODED, Choice, encoding_named
 from .encodings.eight_bit import eight_bit_for

@@ -20,6 +20,11 @@ def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [part for name in tensor.__tensor_flatten__()[0] for part in plain_parts(getattr(tensor, name))]
 
 
+def bulk_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Its largest part: a plain tensor itself, or a quantized one's values."""
+    return max(plain_parts(tensor), key=lambda part: part.nbytes)
+
+
 def is_plain(value: object) -> bool:
     return type(value) in PLAIN_TYPES
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..base.layout import plain_parts
+from ..base.layout import bulk_of, plain_parts
 from ..base.scope import Scope
 from ..base.sizes import format_size
 from ..weights.form import DENSE, Storage, Tensors, WeightForm, served_layout, with_operands
@@ -27,7 +27,7 @@ class Packed(Storage):
 
     def __init__(self, weight: Weight, dtype: torch.dtype, packing: Packing, parts: Parts) -> None:
         stored, layout = weight.stored, weight.stored_layout
-        bulk, own_parts = _bulk_of(stored), plain_parts(stored)
+        bulk, own_parts = bulk_of(stored), plain_parts(stored)
         self._index = next(index for index, part in enumerate(own_parts) if part is bulk)
         self._wrapping = None if bulk is stored else layout
         *_, shape, stride = layout.parts[self._index]
@@ -67,7 +67,7 @@ def packed_weights(
 ) -> dict[Weight, Packed]:
     """Pack the weights, or find them in the cache. Returns a storage for each that shrinks, and changes none."""
     chosen = {weight.name: weight for weight in weights if packing.takes(_dtype_to_pack(weight))}
-    bulks = {name: _bulk_of(weight.stored) for name, weight in chosen.items()}
+    bulks = {name: bulk_of(weight.stored) for name, weight in chosen.items()}
     dtypes = {name: _dtype_to_pack(weight) for name, weight in chosen.items()}
     work = Work(
         f"{packing.cache_key} {dtypes}",
@@ -86,14 +86,9 @@ def packed_weights(
     return packed
 
 
-def _bulk_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The part worth packing: a plain tensor itself, or a quantized one's values."""
-    return max(plain_parts(tensor), key=lambda part: part.nbytes)
-
-
 def _dtype_to_pack(weight: Weight) -> torch.dtype:
     """A cast that would follow is made first, unless it widens: the bits that it drops need not travel."""
-    bulk, cast = _bulk_of(weight.stored), weight.recipe.dtype
+    bulk, cast = bulk_of(weight.stored), weight.recipe.dtype
     return cast if cast is not None and bulk is weight.stored and cast.itemsize <= bulk.itemsize else bulk.dtype
 
 

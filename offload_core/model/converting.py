@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..base.layout import Layout, is_plain, plain_parts
+from ..base.layout import Layout, bulk_of, is_plain
 from ..base.scope import Scope
 from ..encodings.choices import Choice
 from ..encodings.converted import Converted, MultipliedBy
@@ -82,7 +82,7 @@ def _in_eight_bits(weight: EncodedWeight, eight_bit: EightBit) -> MultipliedBy:
 
 def _as_operand(weight: torch.Tensor, eight_bit: EightBit, conversion: Conversion) -> EncodedWeight | None:
     """An fp8 file's own values serve an fp8 product, with no cache and no second rounding."""
-    codes = _values_of(weight)
+    codes = bulk_of(weight)
     if codes.dtype != eight_bit.code_dtype or not codes.is_contiguous() or locate(codes) is None:
         return None
     if (scale := torch.ones(()) if is_plain(weight) else conversion.scale_of(weight)) is None:
@@ -94,11 +94,7 @@ def _as_operand(weight: torch.Tensor, eight_bit: EightBit, conversion: Conversio
 
 def _is_float(weight: torch.Tensor) -> bool:
     """Another package's integers and 4-bit floats have 8-bit products, or quicker ones, of their own."""
-    return _values_of(weight).is_floating_point() and Layout([weight]).data_bytes >= weight.numel()
-
-
-def _values_of(weight: torch.Tensor) -> torch.Tensor:
-    return max(plain_parts(weight), key=lambda part: part.nbytes)
+    return bulk_of(weight).is_floating_point() and Layout([weight]).data_bytes >= weight.numel()
 
 
 def _log_product(eight_bit: EightBit, layers: int, model_name: str) -> None:

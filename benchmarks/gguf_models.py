@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import json
 import statistics
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,10 +12,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 from cases import ALL_IN_VRAM, GGUF_CASES, GGUF_ENCODER, GGUF_PEER, SPILLWAY, STEPS, Case, Result
 from processes import comfyui_process
+from results import add_file_options, report
 from tables import table
 
 from testbed.in_process import device_flags
-from testbed.paths import DEV
 
 if TYPE_CHECKING:
     from card import Card
@@ -78,9 +77,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--peer", type=Path, metavar="PATH", help="a checkout of ComfyUI-GGUF")
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
     parser.add_argument("--steps", type=int, choices=range(_SETTLING_STEPS + 2, 51), default=STEPS, metavar="3-50")
-    parser.add_argument("--folder", type=Path, default=DEV / "benchmark", help="for the chosen cases' models")
-    parser.add_argument("--json", type=Path, help="write every step's time and Spillway's reports here")
-    parser.add_argument("--small", action="store_true", help="tiny models, to try the benchmark itself on any machine")
+    add_file_options(parser)
     options = parser.parse_args()
     if options.peer and not (options.peer / "dequant.py").is_file():
         parser.error(f"{options.peer} is not a checkout of ComfyUI-GGUF")
@@ -101,26 +98,15 @@ def main() -> None:
 
     from card import Card  # It imports torch, which a contender's process must leave to ComfyUI.
 
-    card, results = Card() if has_gpu else None, []
-    try:
-        for result in measure(cases, folder, card, options.peer and options.peer.resolve()):
-            results.append(result)
-            if options.json:
-                options.json.write_text(json.dumps([dataclasses.asdict(each) for each in results]), encoding="utf-8")
-    finally:  # A case that fails should not cost the results of those before it.
-        _print_tables(card.name if card else "CPU", results)
+    card = Card() if has_gpu else None
+    measured = measure(cases, folder, card, options.peer and options.peer.resolve())
+    report(measured, options.json, card.name if card else "CPU", _rendered)
 
 
-def _print_tables(card_name: str, results: Sequence[Result]) -> None:
-    from testbed.green_context import described
-
+def _rendered(results: Sequence[Result]) -> str:
     header = ["Case", SPILLWAY, GGUF_PEER, "Speed-up", "Over bf16 in VRAM", "Load and first", "Private GiB", "Equal"]
-    for stand_in in (False, True):
-        if part := [each for each in results if bool(each.stand_in_slowdown) == stand_in]:
-            slowdown = min(each.stand_in_slowdown or 0 for each in part)
-            title = f"{card_name}, on {described(slowdown)}" if stand_in else card_name
-            bf16 = "".join(f" bf16 in VRAM: {_seconds(each):.3f}." for each in part if each.contender == ALL_IN_VRAM)
-            print(f"\n{title}. Seconds a step or a prompt.{bf16}\n\n{table(header, rows(part))}", flush=True)
+    bf16 = "".join(f" bf16 in VRAM: {_seconds(each):.3f}." for each in results if each.contender == ALL_IN_VRAM)
+    return f"Seconds a step or a prompt.{bf16}\n\n{table(header, rows(results))}"
 
 
 if __name__ == "__main__":

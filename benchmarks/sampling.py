@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import importlib.util
 import itertools
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -31,9 +30,9 @@ from cases import (
     Result,
 )
 from processes import comfyui_process
+from results import add_file_options, report
 
 from testbed.in_process import device_flags
-from testbed.paths import DEV
 
 if TYPE_CHECKING:
     from card import Card
@@ -118,9 +117,7 @@ def parse_options() -> argparse.Namespace:
         help="compute on 16 multiprocessors; `also` runs each case on the whole card first",
     )
     parser.add_argument("--against", type=Path, metavar="PATH", help="another checkout, for the cases against-*")
-    parser.add_argument("--folder", type=Path, default=DEV / "benchmark", help="for the chosen cases' models")
-    parser.add_argument("--json", type=Path, help="write every step's time and Spillway's reports here")
-    parser.add_argument("--small", action="store_true", help="tiny models, to try the benchmark itself on any machine")
+    add_file_options(parser)
     options = parser.parse_args()
     if options.against and not (options.against / "offload_core").is_dir():
         parser.error(f"{options.against} is not a checkout of Spillway")
@@ -148,27 +145,14 @@ def main() -> None:
 
     from card import Card  # It imports torch, which a contender's process must leave to ComfyUI.
 
-    card, stand_ins, results = Card() if has_gpu else None, _STAND_INS[options.stand_in], []
+    card, stand_ins = Card() if has_gpu else None, _STAND_INS[options.stand_in]
     # Those two caches are gone before the others' is filled.
     turns = against.measure(options.against.resolve(), against_cases, folder, card, stand_ins) if against_cases else ()
-    try:
-        for result in itertools.chain(turns, measure(options.contenders, cases, folder, card, stand_ins)):
-            results.append(result)
-            if options.json:
-                options.json.write_text(json.dumps([dataclasses.asdict(each) for each in results]), encoding="utf-8")
-    finally:  # A case that fails should not cost the results of those before it.
-        _print_tables(card.name if card else "CPU", cases, results)
-
-
-def _print_tables(card_name: str, cases: Sequence[Case], results: Sequence[Result]) -> None:
-    from testbed.green_context import described
-
-    slowdowns = [result.stand_in_slowdown for result in results if result.stand_in_slowdown]
-    for stand_in in (False, True):
-        if part := [result for result in results if bool(result.stand_in_slowdown) == stand_in]:
-            title = f"{card_name}, on {described(min(slowdowns))}" if stand_in else card_name
-            print(f"\n{title}. Seconds a step: the median of the last {STEPS_TIMED}.\n")
-            print(tables.render(cases, part), flush=True)
+    measured = itertools.chain(turns, measure(options.contenders, cases, folder, card, stand_ins))
+    heading = f"Seconds a step: the median of the last {STEPS_TIMED}."
+    report(
+        measured, options.json, card.name if card else "CPU", lambda part: f"{heading}\n\n{tables.render(cases, part)}"
+    )
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ KERNELS = (
     "add_in_float32",
     "quantize_rows",
     "scale_sums",
+    "few_rows",
+    "int8_product",
 )
 OUR_KERNELS = [word for name in KERNELS for word in ("--kernel-name", f"kne={name}")]
 # Without ComfyUI, whose allocator hooks the driver as the sanitizer does.
@@ -38,7 +40,7 @@ GROUPS = (
     "every_block and packed_as1",
     "decode_kernel or kernels_equal or low_rank",
     "gguf_kernel or float32_sum",
-    "operand_kernel or sums_kernel",
+    "operand_kernel or sums_kernel or few_rows or product_kernel",
 )
 
 

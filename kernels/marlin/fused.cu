@@ -4,7 +4,12 @@
 // A block makes ROWS x OUTPUTS of y. Its warps form TEAMS, each with its own share of the inputs and its own pipeline
 // of STAGES steps of DEPTH inputs. A team's WARPS share x, and take STRIPS strips of W each.
 // gridDim.x blocks share the inputs further. Shares are summed in a fixed order, with no atomics.
+// With IN_GROUPS, Hopper's warps multiply four together, which nearly doubles its rate. Other cards have no such need.
 #include "tiles.cuh"
+#if IN_GROUPS
+#include "warp_groups.cuh"
+static_assert(DEPTH == 64 && STRIPS == 1 && WARPS % 4 == 0 && ROWS % 8 == 0 && STAGES >= 3, "");
+#endif
 
 constexpr int TEAM_THREADS = 32 * WARPS, THREADS = TEAMS * TEAM_THREADS;
 constexpr int OUTPUTS = WARPS * STRIPS * STRIP;
@@ -15,6 +20,7 @@ constexpr int ROW_CHUNKS = DEPTH / 8;  // A chunk is 16 bytes.
 constexpr int SUM_STRIDE = OUTPUTS + 4;  // Spreads a warp's sums over all banks.
 constexpr int QUADS = OUTPUTS / 4;
 constexpr int MOST_SPLITS = 8;
+constexpr int STEPS_AHEAD = STAGES - 1 - IN_GROUPS;  // A group may still be reading the step before.
 static_assert(TEAM_THREADS / ROW_CHUNKS % 2 == 0, "A thread copies only even rows of x, or only odd ones.");
 static_assert(THREADS % QUADS == 0, "A thread keeps the same four outputs in every row.");
 
@@ -30,7 +36,7 @@ struct Arguments {
   int steps_each, longer_teams;  // The first `longer_teams` teams take one step more.
 };
 
-struct Stage {
+struct __align__(IN_GROUPS ? 1024 : 16) Stage {
   uint4 x[ROWS][ROW_CHUNKS];
   uint4 codes[WARPS][STRIPS][STEP_TILES][32];
   u32 scales[WARPS][STRIPS][STEP_GROUPS][STRIP / 2];
@@ -41,7 +47,10 @@ typedef float TeamSums[ROWS][SUM_STRIDE];
 static_assert(SHARED_BYTES >= TEAMS * STAGES * sizeof(Stage) && SHARED_BYTES >= TEAMS * sizeof(TeamSums), "");
 
 // Eight lanes load at once, 64 bytes from each of two rows. This puts those on different banks.
-INLINE int swizzled(int row, int chunk) { return chunk ^ (row % 2 * 4); }
+INLINE int swizzled(int row, int chunk) { return chunk ^ (IN_GROUPS ? row % 8 : row % 2 * 4); }
+
+// In a group, each lane reads its three neighbours' codes too. This puts every fourth lane's on different banks.
+INLINE int place_of_codes(int lane) { return IN_GROUPS ? lane ^ lane / 8 : lane; }
 
 INLINE int strips_of(const Arguments& arguments) { return (arguments.outputs + STRIP - 1) / STRIP; }
 
@@ -58,7 +67,7 @@ struct Pipeline {
   const char* scales;
 
   INLINE Pipeline(const Arguments& arguments, int first_output)
-      : lane(threadIdx.x % 32), warp(threadIdx.x / 32 % WARPS), team(threadIdx.x / TEAM_THREADS) {
+      : lane(threadIdx.x % 32), warp(threadIdx.x / 32 % WARPS), team(TEAMS > 1 ? threadIdx.x / TEAM_THREADS : 0) {
     const int share = blockIdx.x * TEAMS + team;
     first_step = share * arguments.steps_each + min(share, arguments.longer_teams);
     steps = arguments.steps_each + (share < arguments.longer_teams);
@@ -93,7 +102,8 @@ struct Pipeline {
 #pragma unroll
       for (int tile = 0; tile < STRIPS * STEP_TILES; ++tile) {
         const char* source = codes[tile / STEP_TILES] + (step * STEP_TILES * TILE_BYTES + lane * 16);
-        copy_async(&stage.codes[warp][tile / STEP_TILES][tile % STEP_TILES][lane], source + tile % STEP_TILES * TILE_BYTES);
+        uint4* target = stage.codes[warp][tile / STEP_TILES][tile % STEP_TILES] + place_of_codes(lane);
+        copy_async(target, source + tile % STEP_TILES * TILE_BYTES);
       }
       if (lane < 2 * STRIPS * STEP_GROUPS) {
         copy_async((uint4*)stage.scales[warp] + lane, scales + group_of(first_input) * SCALE_BYTES);
@@ -111,6 +121,33 @@ struct Pipeline {
     commit_copies();
   }
 
+#if IN_GROUPS
+  // The group reads x in its true order, so a lane needs one pair from each of four lanes' eight weights.
+  // A run is decoded while the one before it is multiplied.
+  INLINE void multiply(const Stage& stage, Sums& sums) const {
+    const int pair = lane % 4;
+#pragma unroll
+    for (int input = 0; input < DEPTH; input += RUN) {
+      const u32 both_scales = stage.scales[warp][0][group_of(input)][lane / 4];
+      u32 words[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const uint4& codes = stage.codes[warp][0][input / TILE_INPUTS][place_of_codes(lane / 4 * 4 + i / 2)];
+        words[i] = ((const u32*)&codes)[word_of(input % TILE_INPUTS / RUN, i % 2, pair)];
+      }
+      wait_for_group_products<1>();
+      Pair weights[2][4];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) weights[i / 4][i % 4] = decode_pair(words[i], pair, scale_for(both_scales, i % 2));
+#pragma unroll
+      for (int i = 0; i < 8; ++i) asm volatile("" : "+r"(weights[i / 4][i % 4]));  // All are ready before the fence.
+      show_registers_to_group();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) start_group_product(sums[0], weights[i], describe_rows(stage.x, input / 8 + 2 * i));
+      commit_group_products();
+    }
+  }
+#else
   // Any order of the inputs gives the same sum. In this one a lane's eight are neighbours, and are one load of x.
   INLINE void multiply(const Stage& stage, Sums& sums) const {
 #pragma unroll
@@ -144,19 +181,31 @@ struct Pipeline {
       }
     }
   }
+#endif
 
   INLINE void run(const u16* x, int rows, int inputs, Sums& sums) const {
     Stage* stages = (Stage*)shared_memory() + team * STAGES;
 #pragma unroll
-    for (int step = 0; step < STAGES - 1; ++step) fetch(stages[step], step, x, rows, inputs);
-    for (int step = 0, oldest = 0, vacant = STAGES - 1; step < steps; ++step) {
-      wait_for_copies<STAGES - 2>();
+    for (int step = 0; step < STEPS_AHEAD; ++step) fetch(stages[step], step, x, rows, inputs);
+#if IN_GROUPS
+    hold(sums[0]);
+#pragma unroll 1
+#endif
+    for (int step = 0, oldest = 0, vacant = STEPS_AHEAD; step < steps; ++step) {
+      wait_for_copies<STEPS_AHEAD - 1>();
+#if IN_GROUPS
+      show_copies_to_group();
+#endif
       if (WARPS == 1) __syncwarp(); else meet_at<TEAM_THREADS>(1 + team);
-      fetch(stages[vacant], step + STAGES - 1, x, rows, inputs);
+      fetch(stages[vacant], step + STEPS_AHEAD, x, rows, inputs);
       multiply(stages[oldest], sums);
-      vacant = oldest;
+      vacant = IN_GROUPS ? (vacant == STAGES - 1 ? 0 : vacant + 1) : oldest;
       oldest = oldest == STAGES - 1 ? 0 : oldest + 1;
     }
+#if IN_GROUPS
+    wait_for_group_products<0>();
+    hold(sums[0]);
+#endif
     // racecheck loses track of a block whose teams pass unequal numbers of barriers. This costs about 1%.
     if (WARPS > 1 && is_shorter) meet_at<TEAM_THREADS>(1 + team);
   }

@@ -20,9 +20,25 @@ def decode_constants(packed_as: Format, dtype: torch.dtype) -> dict[str, int]:
     return {"BITS": packed_as.bits, "GROUP": packed_as.group_size, "IS_BF16": dtype == torch.bfloat16}
 
 
-def fused_constants(packed_as: Format, dtype: torch.dtype, block: Block, loops: bool) -> dict[str, int]:
+def fused_constants(packed_as: Format, dtype: torch.dtype, block: Block, loops: bool) -> dict[str, int | str]:
     sizes = {name.upper(): value for name, value in block._asdict().items()}
-    return decode_constants(packed_as, dtype) | sizes | {"SHARED_BYTES": block.shared_bytes(packed_as), "LOOPS": loops}
+    own = {"SHARED_BYTES": block.shared_bytes(packed_as), "LOOPS": loops}
+    return {
+        **decode_constants(packed_as, dtype),
+        **sizes,
+        **own,
+        **(_group_text(block.rows) if block.in_groups else {}),
+    }
+
+
+def _group_text(rows: int) -> dict[str, str]:
+    """A thread has one sum for every two rows. Four registers of weights and the address of x follow them."""
+    *sums, a, b, c, d, x = (f"%{index}" for index in range(rows // 2 + 5))
+    return {
+        "GROUP_SHAPE": f'"m64n{rows}k16"',
+        "SUM_NAMES": f'"{{{",".join(sums)}}},{{{a},{b},{c},{d}}},{x}"',
+        "SUM_OPERANDS": ",".join(f'"+f"(sums[{index // 4}][{index % 4}])' for index in range(len(sums))),
+    }
 
 
 class Marlin:
@@ -31,6 +47,7 @@ class Marlin:
     def __init__(self, card: Card, overlaps_and_clusters: bool = True) -> None:
         self.card = card
         self._overlaps = self._clusters = overlaps_and_clusters and card.capability >= 90
+        self._has_warp_groups = overlaps_and_clusters and card.capability == 90
         self._decoder: Callable[..., Kernel] = functools.lru_cache(_SHAPES_REMEMBERED)(self._make_decoder)
         self._product: Callable[..., FusedProduct] = functools.lru_cache(_SHAPES_REMEMBERED)(self._make_product)
         self._decoder(Format(4, 64), torch.bfloat16, 1)  # So that a card that cannot run them says so now.
@@ -67,7 +84,7 @@ class Marlin:
     ) -> "FusedProduct":
         # A cap on blocks is one on multiprocessors too.
         cap = cap if cap and cap < self.card.multiprocessors else None
-        split = split_work(*shape, packed_as, cap or self.card.multiprocessors)
+        split = split_work(*shape, packed_as, cap or self.card.multiprocessors, self._has_warp_groups)
         return FusedProduct(self, packed_as, dtype, shape, split, cap)
 
     def _make_decoder(self, packed_as: Format, dtype: torch.dtype, warps: int) -> Kernel:

@@ -36,16 +36,21 @@ INLINE Pair codes_as_floats(u32 word) {
   return multiply_add(BASE | SIGN, MINUS_ONE, mask_and_flip(word, 2 * SIGN - BOTH, BASE | SIGN));
 }
 
+constexpr int PAIRS_IN_WORD = 16 / BITS;
+
+// Which of a lane's four words has a pair of its eight neighbouring weights.
+INLINE int word_of(int run, int half, int pair) { return (2 * run + half) * (BITS / 4) + pair / PAIRS_IN_WORD; }
+
+INLINE Pair decode_pair(u32 word, int pair, Pair scale) {
+  constexpr u32 MINUS_ZERO = 0x80008000;  // Adding it changes nothing, not even a zero's sign.
+  return multiply_add(codes_as_floats(word >> (pair % PAIRS_IN_WORD * BITS)), scale, MINUS_ZERO);
+}
+
 // Eight neighbouring weights of one output, from a lane's part of a tile.
 INLINE uint4 decode_eight(const uint4& codes, int run, int half, Pair scale) {
-  constexpr u32 MINUS_ZERO = 0x80008000;  // Adding it changes nothing, not even a zero's sign.
-  constexpr int PAIRS_IN_WORD = 16 / BITS;
   const u32 words[4] = {codes.x, codes.y, codes.z, codes.w};
   Pair pairs[4];
 #pragma unroll
-  for (int pair = 0; pair < 4; ++pair) {
-    u32 word = words[(2 * run + half) * (BITS / 4) + pair / PAIRS_IN_WORD];
-    pairs[pair] = multiply_add(codes_as_floats(word >> (pair % PAIRS_IN_WORD * BITS)), scale, MINUS_ZERO);
-  }
+  for (int pair = 0; pair < 4; ++pair) pairs[pair] = decode_pair(words[word_of(run, half, pair)], pair, scale);
   return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
 }

@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
-from .packing import STRIP, Format
+from .packing import STRIP, Format, padded
 
 LARGEST_SHARED_BYTES = 96 * 1024  # RTX cards allow no more.
+LARGEST_HOPPER_SHARED_BYTES = 227 * 1024
 MOST_SPLITS = 8  # The largest cluster that every card with clusters allows.
 
 
@@ -18,6 +19,7 @@ class Block(NamedTuple):
     teams: int
     depth: int
     stages: int
+    in_groups: bool = False
 
     @property
     def outputs(self) -> int:
@@ -33,6 +35,7 @@ class Block(NamedTuple):
     def shared_bytes(self, packed_as: Format) -> int:
         groups = max(1, self.depth // packed_as.group_size) if packed_as.group_size else 1
         stage = 2 * self.rows * self.depth + self.outputs * (self.depth * packed_as.bits // 8 + 2 * groups)
+        stage = padded(stage, 1024 if self.in_groups else 16)
         return self.teams * max(self.stages * stage, 4 * self.rows * (self.outputs + 4))
 
 
@@ -42,7 +45,7 @@ class WorkSplit(NamedTuple):
 
 
 # Above this, one decode and cuBLAS are faster than decoding again for every block of rows.
-MOST_FUSED_ROWS = 192
+MOST_FUSED_ROWS = 1024
 # These and the estimate's constants are fitted to timings of 223 blocks; see docs/quantization.md.
 BLOCKS = (
     Block(1, 1, 1, 16, 64, 5),
@@ -61,7 +64,11 @@ BLOCKS = (
     Block(64, 4, 4, 1, 64, 3),
     Block(80, 2, 2, 2, 64, 3),
     Block(80, 2, 4, 2, 64, 3),
+    *(Block(rows, 2, 4, 1, 64, 4) for rows in (96, 112, 128)),
 )
+# For Hopper: warps, and the most rows whose sums then fit in the registers.
+_GROUPED_WARPS = {4: 256, 8: 256, 12: 208, 16: 144}
+_FEWEST_GROUPED_ROWS, _GROUPED_ROWS_APART, _GROUPED_STAGES = 49, 16, 6
 _SPLITS = (2, 3, 4, 6, MOST_SPLITS)
 _MOST_WAVES_OF_SPLITS = 3
 # The unit of cost is one warp's decoding of one input of a strip. A row tile is eight rows.
@@ -73,15 +80,33 @@ _REACHED_BY_LARGE_CLUSTERS = 7 / 8  # A cluster lies within one group of multipr
 
 def fitted(block: Block, packed_as: Format) -> Block:
     """int8 and small groups take more shared memory a stage."""
-    while block.shared_bytes(packed_as) > LARGEST_SHARED_BYTES:
+    while block.shared_bytes(packed_as) > (LARGEST_HOPPER_SHARED_BYTES if block.in_groups else LARGEST_SHARED_BYTES):
         block = block._replace(stages=block.stages - 1)
     return block
 
 
-def split_work(rows: int, outputs: int, inputs: int, packed_as: Format, multiprocessors: int) -> WorkSplit:
-    tallest = next((block.rows for block in BLOCKS if block.rows >= rows), BLOCKS[-1].rows)
-    shortest = tallest if tallest <= 8 else tallest // 3  # Shorter blocks decode more often, but fill the card.
-    blocks = [fitted(block, packed_as) for block in BLOCKS if shortest <= block.rows <= tallest]
+def grouped_blocks(rows: int) -> list[Block]:
+    """Those that cut the rows into equal parts, with little left over."""
+    parts = range(1, math.ceil(rows / _FEWEST_GROUPED_ROWS) + 1)
+    heights = sorted({padded(math.ceil(rows / each), _GROUPED_ROWS_APART) for each in parts[:64]} | {128})
+    return [
+        Block(height, 1, warps, 1, 64, _GROUPED_STAGES, in_groups=True)
+        for warps, most in _GROUPED_WARPS.items()
+        for height in heights
+        if height <= most
+    ]
+
+
+def split_work(
+    rows: int, outputs: int, inputs: int, packed_as: Format, multiprocessors: int, has_warp_groups: bool = False
+) -> WorkSplit:
+    if has_warp_groups and rows >= _FEWEST_GROUPED_ROWS:
+        blocks, cost = grouped_blocks(rows), _grouped_cost
+    else:
+        tallest = next((block.rows for block in BLOCKS if block.rows >= rows), BLOCKS[-1].rows)
+        shortest = tallest if tallest <= 8 else tallest // 3  # Shorter blocks decode more often, but fill the card.
+        blocks, cost = [block for block in BLOCKS if shortest <= block.rows <= tallest], _cost
+    blocks = [fitted(block, packed_as) for block in blocks]
     choices = [WorkSplit(block, 1) for block in blocks] + [
         WorkSplit(block, splits)
         for block in blocks
@@ -89,7 +114,7 @@ def split_work(rows: int, outputs: int, inputs: int, packed_as: Format, multipro
         if splits <= min(multiprocessors, inputs // block.depth // block.teams)
         and splits * math.prod(block.parts(rows, outputs)) <= _MOST_WAVES_OF_SPLITS * multiprocessors
     ]
-    return min(choices, key=lambda choice: _cost(choice, rows, outputs, inputs, multiprocessors))
+    return min(choices, key=lambda choice: cost(choice, rows, outputs, inputs, multiprocessors))
 
 
 def _cost(choice: WorkSplit, rows: int, outputs: int, inputs: int, multiprocessors: int) -> float:
@@ -102,3 +127,13 @@ def _cost(choice: WorkSplit, rows: int, outputs: int, inputs: int, multiprocesso
     moving = steps * (_STEP + block.depth * (_LOAD_TILE * row_tiles + _COPY_ROW * block.rows / block.warps))
     work = arithmetic + moving + _SUM_TILE * row_tiles * block.strips
     return math.hypot(warps * work, _WARPS_TO_HIDE_LATENCY * arithmetic) + (_SUM_SPLITS if splits > 1 else 0)
+
+
+def _grouped_cost(choice: WorkSplit, rows: int, outputs: int, inputs: int, multiprocessors: int) -> float:
+    block, splits = choice
+    reached = multiprocessors * (_REACHED_BY_LARGE_CLUSTERS if splits > 2 else 1)
+    waves = math.ceil(splits * math.prod(block.parts(rows, outputs)) / reached)
+    step = math.hypot(block.rows * block.warps / 2, 250 + 20 * block.warps)
+    return waves * (
+        math.ceil(inputs / block.depth / splits) * step + 3000 + block.rows * block.warps * (1 + (splits > 1))
+    )

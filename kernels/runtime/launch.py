@@ -52,7 +52,7 @@ class Card:
         self._cache = cache
         self._modules: dict[str, Any] = {}
 
-    def kernel(self, source: str, name: str, constants: Mapping[str, int], geometry: Geometry) -> "Kernel":
+    def kernel(self, source: str, name: str, constants: Mapping[str, int | str], geometry: Geometry) -> "Kernel":
         driver, key = _driver(), repr((source, constants))
         checked(driver.cuCtxPushCurrent(self.context))
         try:

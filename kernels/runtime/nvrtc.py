@@ -19,13 +19,13 @@ class CompileError(RuntimeError):
     """NVRTC is missing, does not know the card, or refused a source."""
 
 
-def cubin_for(source: str, constants: Mapping[str, int], capability: int, cache: Path) -> bytes:
+def cubin_for(source: str, constants: Mapping[str, int | str], capability: int, cache: Path) -> bytes:
     """`capability` is 86 for sm_86. A cached file starts with its own digest, so a damaged one is compiled again."""
     texts = {
         path.name: path.read_bytes() for path in [*_SOURCES.glob(f"*/{source}"), *sorted(_SOURCES.glob("*/*.cuh"))]
     }
-    options = [f"--gpu-architecture=sm_{capability}", "--std=c++17"]
-    options += [f"-D{name}={int(value)}" for name, value in constants.items()]
+    options = [f"--gpu-architecture=sm_{'90a' if capability == 90 else capability}", "--std=c++17"]  # With wgmma.
+    options += [f"-D{name}={value if isinstance(value, str) else int(value)}" for name, value in constants.items()]
     path = cache / f"{hashlib.sha256(repr((texts, options, torch.version.cuda)).encode()).hexdigest()[:32]}.cubin"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()

@@ -70,8 +70,23 @@ INLINE void tensor_core_multiply(float (&sums)[4], Pair a0, Pair a1, Pair a2, Pa
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
+// sums (16 x 8) += a (16 x 32) b (32 x 8), across a warp.
+INLINE void tensor_core_multiply_int8(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Four matrices of 8 rows of 16 bytes, from shared memory, as the tensor cores take them. Each lane names one row.
+INLINE void load_matrices(u32 (&words)[4], u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row_address)
+               : "memory");
+}
+
 INLINE char* shared_memory() {
-  extern __shared__ __align__(128) char memory[];
+  extern __shared__ __align__(1024) char memory[];
   return memory;
 }
 
@@ -80,6 +95,12 @@ INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_s
 // 16 bytes from global to shared memory, past the registers and L1.
 INLINE void copy_async(void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+
+// With no branch, which would keep the compiler from placing it between products. L2 fetches the next chunks too.
+INLINE void copy_async_if(bool is_wanted, void* target, const void* source) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
+               ::"r"(shared_address(target)), "l"(source), "r"((u32)is_wanted) : "memory");
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

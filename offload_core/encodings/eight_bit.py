@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...kernels.eight_bit import reference
-from ...kernels.eight_bit.launcher import FLOAT_TYPES, WIDEST, EightBitKernels
+from ...kernels.eight_bit.launcher import FLOAT_TYPES, MOST_FEW_ROWS, WIDEST, EightBitKernels
 from ...kernels.eight_bit.reference import FP8, INT8, WIDTH_MULTIPLE, Operand
 from ...kernels.gguf.blocks import FORMATS
 from ...kernels.marlin.quantizing import NotFiniteError
@@ -116,6 +116,8 @@ def few_rows_product(
     encoding: EightBit, x: torch.Tensor, parts: Parts, shape: Shape, bias: torch.Tensor | None
 ) -> torch.Tensor:
     """In 16 bits or more. The rows are rotated, which is far less work than rotating the weight back."""
+    if 0 < len(x) <= MOST_FEW_ROWS and x.dtype in FLOAT_TYPES and (kernels := kernels_for(x.device)):
+        return kernels.multiply_few_rows(x, Operand(parts["codes"], parts["scales"]), bias)
     dtype = torch.bfloat16 if x.dtype == torch.float16 else x.dtype  # Sums of codes are beyond fp16's range.
     rows = x if encoding.code_dtype == FP8 else encoding.rotated(x)
     y = torch.nn.functional.linear(rows.to(dtype), parts["codes"].to(dtype))
@@ -151,17 +153,17 @@ def kernels_for(device: torch.device) -> EightBitKernels | None:
 
 def _multiply_int8(x: Operand, weight: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     rows, outputs, by_column = len(x.codes), len(weight.codes), weight.codes.t()
-    y, scale_sums = (
-        x.scales.new_empty(rows, outputs, dtype=dtype),
-        (kernels_for(x.codes.device) or reference).scale_sums,
-    )
+    y, kernels = x.scales.new_empty(rows, outputs, dtype=dtype), kernels_for(x.codes.device)
+    if kernels and kernels.multiplies:
+        kernels.multiply_int8(x, weight, bias, y)
+        return y
     slices = min(-(-rows * outputs // _MOST_SUMS), rows // FEWEST_ROWS)
     for codes, scales, target in zip(
         *(each.tensor_split(slices) if slices > 1 else [each] for each in (*x, y)), strict=True
     ):
         # float64 holds the sums exactly, and torch's int8 product is slow on most CPUs.
         sums = codes.double() @ by_column.double() if codes.is_cpu else torch._int_mm(codes, by_column)
-        scale_sums(sums, scales, weight.scales, bias, target)
+        (kernels or reference).scale_sums(sums, scales, weight.scales, bias, target)
     return y
 
 

@@ -71,6 +71,11 @@ def test_every_source_compiles(capability, tmp_path):
     each = [launcher.constants(source, types[index % 2], WIDTHS[index % 3]) for index, source in enumerate(sources)]
     jobs = [("operands.cu", constants) for constants in each]
     jobs += [("sums.cu", launcher.sums_constants(dtype)) for dtype in launcher.FLOAT_TYPES]
+    jobs += [("product.cu", launcher.product_constants(dtype)) for dtype in launcher.FLOAT_TYPES if capability >= 80]
+    jobs += [
+        ("few_rows.cu", launcher.few_rows_constants(dtype, types[dtype.itemsize == 2], 256))
+        for dtype in launcher.FLOAT_TYPES
+    ]
     with ThreadPoolExecutor() as compilers:
         cubins = compilers.map(lambda job: nvrtc.cubin_for(*job, capability, tmp_path), jobs_for(capability, jobs))
     assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
@@ -134,3 +139,31 @@ def test_the_sums_kernel_equals_the_reference(kernels, dtype, has_bias):
     reference.scale_sums(*given, expected := torch.empty(sums.shape, dtype=dtype))
     kernels.scale_sums(*(each if each is None else each.cuda() for each in given), ours := expected.cuda().fill_(7))
     assert torch.equal(ours.cpu(), expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", launcher.FLOAT_TYPES)
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 16, 64), (131, 272, 192), (1300, 528, 1088)])
+def test_the_product_kernel_equals_the_reference(kernels, dtype, rows, outputs, inputs):
+    if not kernels.multiplies:
+        pytest.skip("needs an RTX 30 card or newer")
+    torch.manual_seed(0)
+    x, weight = (reference.quantize(torch.randn(each, inputs), INT8) for each in (rows, outputs))
+    on_card = [reference.Operand(each.codes.cuda(), each.scales.cuda()) for each in (x, weight)]
+    sums, expected = x.codes.double() @ weight.codes.double().t(), torch.empty(rows, outputs, dtype=dtype)
+    for bias in (None, torch.randn(outputs).to(dtype)):
+        reference.scale_sums(sums, x.scales, weight.scales, bias, expected)
+        kernels.multiply_int8(*on_card, bias if bias is None else bias.cuda(), ours := expected.cuda().fill_(7))
+        assert torch.equal(ours.cpu(), expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", launcher.FLOAT_TYPES)
+@pytest.mark.parametrize(("rows", "width"), [(1, 64), (3, 320), (4, 3328)])
+def test_the_few_rows_kernel_loses_only_the_last_rounding(kernels, code_dtype, dtype, rows, width):
+    torch.manual_seed(0)
+    x, bias = torch.randn(rows, width + 3).to(dtype)[:, 3:], torch.randn(48).to(dtype)
+    weight = reference.quantize(torch.randn(48, width) / width**0.5, code_dtype)
+    ours = kernels.multiply_few_rows(x.cuda(), reference.Operand(*(each.cuda() for each in weight)), bias.cuda())
+    exact = x.double() @ values_of(weight).t() + bias
+    torch.testing.assert_close(ours.cpu().double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-5)

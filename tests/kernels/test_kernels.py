@@ -15,7 +15,15 @@ from spillway.kernels.low_rank import launcher as low_rank
 from spillway.kernels.marlin import launcher as marlin
 from spillway.kernels.marlin import packing
 from spillway.kernels.marlin.packing import Format
-from spillway.kernels.marlin.work_split import BLOCKS, LARGEST_SHARED_BYTES, MOST_SPLITS, WorkSplit, fitted, split_work
+from spillway.kernels.marlin.work_split import (
+    BLOCKS,
+    LARGEST_SHARED_BYTES,
+    MOST_SPLITS,
+    WorkSplit,
+    fitted,
+    grouped_blocks,
+    split_work,
+)
 from spillway.kernels.runtime import nvrtc
 from spillway.kernels.runtime.launch import Card
 from spillway.offload_core import MarlinLinear
@@ -23,6 +31,7 @@ from spillway.offload_core.encodings import marlin as encoding
 from spillway.offload_core.encodings import on_card
 
 FORMATS = [Format(bits, group_size) for bits in (4, 8) for group_size in (32, 64, 128, 0)]
+GROUPED_BLOCKS = [block for block in grouped_blocks(1024) if block.rows in (64, 144, 208, 256)]
 VARIANTS = list(itertools.product(FORMATS, (torch.float16, torch.bfloat16)))
 
 
@@ -77,6 +86,8 @@ def test_every_kernel_compiles(capability, tmp_path):
         (packed_as, dtype), block = VARIANTS[(index + capability) % len(VARIANTS)], BLOCKS[index % len(BLOCKS)]
         jobs.append(("fused.cu", marlin.fused_constants(packed_as, dtype, fitted(block, packed_as), index % 3 == 0)))
     jobs = jobs_for(capability, jobs)
+    if capability == 90:
+        jobs.append(("fused.cu", marlin.fused_constants(*VARIANTS[0], GROUPED_BLOCKS[0], False)))
     source = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float16)[capability % 3]
     jobs.append(("low_rank.cu", low_rank.constants(source, torch.float16 if capability % 3 else torch.bfloat16, 64)))
     with ThreadPoolExecutor() as compilers:
@@ -130,11 +141,13 @@ def test_the_decode_kernel_equals_the_reference(packed_as, dtype):
 
 
 @needs_gpu
-@pytest.mark.parametrize("block", BLOCKS, ids=str)
+@pytest.mark.parametrize("block", [*BLOCKS, *GROUPED_BLOCKS], ids=str)
 @pytest.mark.parametrize(("packed_as", "dtype"), [(Format(4, 64), torch.bfloat16), (Format(8, 32), torch.float16)])
 def test_every_block_with_and_without_clusters(block, packed_as, dtype, tmp_path):
     """Without them, this is the path of sm_80 to sm_89. The two must agree to the bit."""
     card, shape = Card(0, tmp_path), (2 * block.rows + 1, 299, 2944)
+    if block.in_groups and card.capability != 90:
+        pytest.skip("needs a Hopper card")
     packed = random_packed(*shape[1:], packed_as, "cuda")
     x, bias = (torch.randn(size, device="cuda").div(16).to(dtype) for size in (shape[::2], shape[1]))
     exact = x.double() @ packing.decode(*packed, packed_as, dtype)[: shape[1]].double().T + bias

@@ -74,6 +74,8 @@ def test_many_rows_are_multiplied_in_slices_to_the_same_bits(operands, device, m
     )
     whole = EightBitProduct(operands)(operands, x, parts, SHAPE, None)
     monkeypatch.setattr(eight_bit, "_MOST_SUMS", 1)
+    if kernels := eight_bit.kernels_for(device):
+        monkeypatch.setattr(kernels, "multiplies", False)  # As on an RTX 20 card.
     assert torch.equal(EightBitProduct(operands)(operands, x, parts, SHAPE, None), whole)
 
 

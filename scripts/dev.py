@@ -13,12 +13,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from testbed import wine
 from testbed.browsers import installed_chromium
 from testbed.paths import CHECKOUT, DEV, HOST_PACKAGES, USUAL_HOST, comfyui_path, copy_pack, fetched_host, host_version
 
 TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
 # On Windows, only PyTorch's own index has the CUDA builds.
 WINDOWS_CUDA_INDEX = ["--torch-backend", "cu130"]
+# The torch on PyPI has no NVRTC on Windows. These are those of the portable builds, the oldest and the usual.
+WINDOWS_NVRTC = {12: "nvidia-cuda-nvrtc-cu12==12.6.85", 13: "nvidia-cuda-nvrtc==13.0.88"}
 INSTALLER = "uv==0.13.15"  # It takes a third of the time that pip does.
 UNNEEDED_BY_HOST = "comfyui-workflow-templates"
 ENVIRONMENT = DEV / "venv"
@@ -92,21 +95,25 @@ def prepare(all_hosts: bool) -> None:
             install(*TORCH)
         for job in jobs:
             job.result()
-    install_packages()
+    install_once(ENVIRONMENT, requirements())
 
 
-def install_packages() -> None:
+def requirements() -> list[str]:
     # The older version runs on the usual one's packages, so that one environment serves both.
     host = comfyui_path() if "COMFYUI_PATH" in os.environ else fetched_host(USUAL_HOST)
     lists = (host / "requirements.txt", CHECKOUT / "requirements.txt", CHECKOUT / "scripts/requirements-dev.txt")
     lines = [line for each in lists for line in each.read_text(encoding="utf-8").splitlines()]
-    wanted = "\n".join([*TORCH, *(line for line in lines if not line.startswith(UNNEEDED_BY_HOST))])
-    installed = ENVIRONMENT / f"installed-{hashlib.sha256(wanted.encode()).hexdigest()[:16]}"
+    return [*TORCH, *(line for line in lines if not line.startswith(UNNEEDED_BY_HOST))]
+
+
+def install_once(environment: Path, lines: list[str], *options: str | Path) -> None:
+    wanted, listed = "\n".join(lines), environment.parent / "requirements.txt"
+    installed = environment / f"installed-{hashlib.sha256(wanted.encode()).hexdigest()[:16]}"
     if not installed.exists():
         print("Installing packages", flush=True)
-        (DEV / "requirements.txt").write_text(wanted, encoding="utf-8")
-        install("-r", DEV / "requirements.txt")
-        for outdated in ENVIRONMENT.glob("installed-*"):
+        listed.write_text(wanted, encoding="utf-8")
+        install(*options, "-r", listed)
+        for outdated in environment.glob("installed-*"):
             outdated.unlink()
         installed.touch()
 
@@ -126,12 +133,17 @@ def lint(arguments: list[str]) -> None:
         run("-m", "mypy", *settings, "--package=spillway", "--package=testbed", *tools, cwd=Path(scratch))
 
 
-def install_debians_browser() -> None:
-    is_debians_root = sys.platform == "linux" and os.geteuid() == 0 and Path("/etc/debian_version").exists()
-    if is_debians_root and not installed_chromium():
-        print("Installing Chromium", flush=True)
-        for command in (["update"], ["install", "--no-install-recommends", "chromium", "fonts-liberation"]):
+def install_from_debian(*packages: str) -> None:
+    """It does nothing but as root on Debian."""
+    if sys.platform == "linux" and os.geteuid() == 0 and Path("/etc/debian_version").exists():
+        print(f"Installing {packages[0]}", flush=True)
+        for command in (["update"], ["install", "--no-install-recommends", *packages]):
             subprocess.run(["apt-get", "-qq", *command], stdout=subprocess.DEVNULL, check=True)
+
+
+def install_debians_browser() -> None:
+    if not installed_chromium():
+        install_from_debian("chromium", "fonts-liberation")
 
 
 def install_browser() -> None:
@@ -155,12 +167,33 @@ def test(arguments: list[str]) -> None:
     run("-m", "pytest", *arguments, cwd=CHECKOUT / "tests")
 
 
+def set_up_wine() -> None:
+    if not all(map(shutil.which, wine.TOOLS)):
+        install_from_debian(*wine.DEBIAN_PACKAGES)
+    if missing := [tool for tool in (*wine.TOOLS, "micromamba") if not shutil.which(tool)]:
+        sys.exit(f"test-windows runs on Linux, and needs these on the PATH: {', '.join(missing)}.")
+    if not wine.PYTHON.exists():
+        print("Installing Windows' Python", flush=True)
+        wine.make_python()
+    for_windows = ["--python-platform", "x86_64-pc-windows-msvc", "--python-version", wine.PYTHON_VERSION]
+    install_once(wine.PYTHON_FOLDER, [*requirements(), "pip"], *for_windows, "--target", wine.SITE_PACKAGES)
+    for major, package in WINDOWS_NVRTC.items():
+        if not (folder := wine.FOLDER / f"nvrtc-{major}").exists():
+            install(*for_windows, "--target", folder, package)
+
+
+def test_windows(arguments: list[str]) -> None:
+    set_up_wine()
+    sys.exit(wine.run_python("-m", "pytest", *arguments, cwd=CHECKOUT / "tests"))
+
+
 def script(path: str) -> Callable[[list[str]], None]:
     return lambda arguments: run(CHECKOUT / path, *arguments)
 
 
 def main() -> None:
-    tasks = {"test": test, "lint": lint} | {name: script(path) for name, path in SCRIPTS.items()}
+    tasks = {"test": test, "test-windows": test_windows, "lint": lint}
+    tasks |= {name: script(path) for name, path in SCRIPTS.items()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["setup", *tasks])
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the task")

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
+from ..system.files import reachable
 from .backlog import Backlog
 from .folder import MANIFEST, OutputFolder, output_folder
 from .in_process import run_in_process
@@ -64,7 +65,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 def _path(text: str) -> Path:
     if not text.strip():  # An unset variable in a script would otherwise mean the current folder.
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text).expanduser()
+    return reachable(Path(text).expanduser())
 
 
 def _require_tools(options: argparse.Namespace) -> None:

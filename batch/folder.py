@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 import filelock
 
+from ..system.files import make_writable_folder, patiently, reachable
 from .sources import fingerprint
 from .work import BatchError, Output, Row
 
@@ -21,6 +22,7 @@ _VERSION = 1
 _LOCK, _UNFINISHED = ".spillway.lock", ".spillway.part"
 _NOT_IN_NAMES = re.compile(r'[<>:"/\\|?*]|\.{2,}')
 _LONGEST_PREFIX_BYTES = 100
+_LONGEST_NAME = _LONGEST_PREFIX_BYTES + 40
 
 
 class OutputFolder:
@@ -44,7 +46,7 @@ class OutputFolder:
         for name, content in files.items():
             with (self._path / _UNFINISHED).open("wb") as file:
                 _write_through(file, content)
-            (self._path / _UNFINISHED).replace(self._path / name)
+            patiently(os.replace, self._path / _UNFINISHED, self._path / name)
         entry = {
             "version": _VERSION,
             "row": row.number,
@@ -92,9 +94,10 @@ class OutputFolder:
 
 @contextlib.contextmanager
 def output_folder(path: Path) -> Iterator[OutputFolder]:
+    path = reachable(path, adding=_LONGEST_NAME)
     if path.is_file():
         raise BatchError(f"{path} is a file. --out names a folder.")
-    path.mkdir(parents=True, exist_ok=True)
+    make_writable_folder(path)
     try:
         lock = filelock.FileLock(path / _LOCK).acquire(blocking=False)
     except filelock.Timeout:
@@ -103,7 +106,8 @@ def output_folder(path: Path) -> Iterator[OutputFolder]:
         try:
             yield OutputFolder(path, manifest)
         finally:
-            (path / _UNFINISHED).unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                patiently(os.unlink, path / _UNFINISHED)
 
 
 def _file_name(row: Row, output: Output, index: int) -> str:

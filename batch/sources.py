@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..system.files import open_shared
+
 # Up to 64 MB is read. All of a large model would take longer than many batches, and dates change with every copy.
 _PIECES, _PIECE_BYTES = 256, 256 << 10
 
@@ -16,7 +18,7 @@ def fingerprints(paths: Iterable[Path]) -> dict[str, str]:
 def fingerprint(path: Path) -> str | None:
     """Of its size and of evenly spread pieces, which cover all of a small file. None if it cannot be read."""
     try:
-        with path.open("rb") as file:
+        with open_shared(path) as file:
             size = file.seek(0, os.SEEK_END)
             digest = hashlib.sha256(str(size).encode())
             for start in range(0, size, max(_PIECE_BYTES, -(-size // _PIECES))):

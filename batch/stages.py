@@ -4,12 +4,14 @@ import functools
 import hashlib
 import io
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..system.files import patiently
 from .embedded import Embedded, JobFailedError
 from .sources import fingerprints
 from .values import typed
@@ -86,8 +88,8 @@ class Runner:
         finally:
             row.pictures = {}
             self._exchange.clear()
-            shutil.rmtree(self._comfyui.output)
-            self._comfyui.output.mkdir()
+            patiently(shutil.rmtree, self._comfyui.output)
+            patiently(os.mkdir, self._comfyui.output)
         return row
 
     def _run(self, row: Row) -> None:

@@ -5,7 +5,7 @@ from ..kernels.low_rank.launcher import LowRank
 from .api.controls import Controls, Stored
 from .api.marking import look_up_on_cpu
 from .api.offloading import offload
-from .backends import backend_for, resolve_device
+from .backends import Backend, backend_for, resolve_device
 from .base.errors import CheckpointError
 from .base.layout import Layout, is_plain, plain_parts, with_parts
 from .base.names import named_modules, plain_name

@@ -22,7 +22,7 @@ os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  Its workers would starv
 BASE_DIRECTORY = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 COMFYUI_STREAMS = []  # They would close pytest's if they were dropped.
 SHARED_PROCESSES = {"running_server", "batches"}
-SLOWEST_FIRST = ("batch", "project", "nodes", "kernels", "offload_core")
+SLOWEST_FIRST = ("batch", "project", "nodes", "kernels", "offload_core", "system")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")

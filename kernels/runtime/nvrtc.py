@@ -4,12 +4,15 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import os
 import sys
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
+
+from ...system.files import patiently
 
 _SOURCES = Path(__file__).parents[1]
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -33,11 +36,24 @@ def cubin_for(source: str, constants: Mapping[str, int], capability: int, cache:
             return stored[_DIGEST_BYTES:]
     cubin = _compile(source, texts, options)
     with contextlib.suppress(OSError):  # Without a cache, the next process only compiles again.
-        cache.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{uuid.uuid4().hex}")
-        partial.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-        partial.replace(path)
+        _store(path, hashlib.sha256(cubin).digest() + cubin)
     return cubin
+
+
+def version() -> str:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return f"{major.value}.{minor.value}"
+
+
+def _store(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        partial.write_bytes(content)
+        patiently(os.replace, partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from ..base.sizes import ALIGNMENT, align_up
+from .paged_bytes import PagedBytes
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +43,11 @@ class Reservation(Protocol):
 class PagedSpace:
     """Counts the users of each page, since neighbouring ranges share the page between them."""
 
-    def __init__(self, reservation: Reservation, page_bytes: int) -> None:
+    def __init__(self, reservation: Reservation, page_bytes: int, paged: PagedBytes) -> None:
         self.page_bytes = page_bytes
         self._reservation = reservation
         self._users: Counter[int] = Counter()
+        self._note_committed = paged.account_for(reservation)
 
     @property
     def committed_bytes(self) -> int:
@@ -68,10 +70,13 @@ class PagedSpace:
             for page in taken:
                 self._leave(page)
             raise
+        finally:
+            self._note_committed(self.committed_bytes)
 
     def decommit(self, offset: int, nbytes: int) -> None:
         for page in self._pages(offset, nbytes):
             self._leave(page)
+        self._note_committed(self.committed_bytes)
 
     def _leave(self, page: int) -> None:
         self._users[page] -= 1
@@ -119,10 +124,10 @@ def page_size(nbytes: int, smallest: int, largest: int) -> int:
 
 
 def paged_or_plain(
-    reserve: Callable[[int], Reservation], nbytes: int, page_bytes: int, plain: AddressSpace
+    reserve: Callable[[int], Reservation], nbytes: int, page_bytes: int, paged: PagedBytes, plain: AddressSpace
 ) -> AddressSpace:
     try:
-        return PagedSpace(reserve(align_up(max(nbytes, 1), page_bytes)), page_bytes)
+        return PagedSpace(reserve(align_up(max(nbytes, 1), page_bytes)), page_bytes, paged)
     except OSError as error:
         logger.warning("Spillway: could not reserve addresses (%s), so weights use plain buffers.", error)
         return plain

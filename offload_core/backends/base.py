@@ -6,9 +6,11 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from ...system.windows.dxgi import Adapter
 from ..base.sizes import ALIGNMENT
-from ..base.system_ram import system_ram
+from ..base.system_ram import headroom, system_ram
 from .address_space import AddressSpace, PlainSpace
+from .paged_bytes import PagedBytes
 
 
 class Event(Protocol):
@@ -57,16 +59,27 @@ class DeviceMemory(NamedTuple):
     free: int
     torch_in_use: int = 0
     torch_reserved: int = 0
+    overdrawn: int = 0  # How much more is in use than the system allows. Nothing has failed, but it will page.
+
+    @property
+    def torch_cached(self) -> int:
+        return self.torch_reserved - self.torch_in_use
 
     @property
     def obtainable(self) -> int:
-        """What is free once torch's cache is emptied."""
-        return self.free + self.torch_reserved - self.torch_in_use
+        """What is free once torch's cache is emptied. Below zero, that much must be given up."""
+        return self.free + self.torch_cached - self.overdrawn
+
+    def leaving(self, nbytes: int) -> "DeviceMemory":
+        return self._replace(free=max(0, nbytes), overdrawn=max(0, -nbytes))
 
 
 class Backend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.paged = PagedBytes()
+        self.adapter: Adapter | None = None  # Windows' view of the card, if it manages the card's memory.
+        self.is_unified = device.type == "mps"  # Whether the GPU's memory is the system's RAM.
 
     def page_bytes(self, nbytes: int) -> int:
         """The page size that suits a model of this size."""
@@ -76,10 +89,23 @@ class Backend:
         return PlainSpace(self.device)
 
     def memory(self) -> DeviceMemory:
+        memory = self._reported_memory()
+        if vram := self.adapter and self.adapter.vram():
+            # What the driver has put in RAM for lack of VRAM is not in the usage.
+            usage = max(vram.usage, self.paged.nbytes + memory.torch_reserved)
+            return memory.leaving(min(memory.free, vram.budget - usage))
+        if self.is_unified:
+            # CUDA's free count leaves out the file cache, and keeps nothing back for the system.
+            ram = system_ram()
+            return memory._replace(total=min(memory.total, ram.total)).leaving(ram.available - headroom(ram.total))
+        return memory
+
+    def _reported_memory(self) -> DeviceMemory:
         if self.device.type == "xpu":
             free, total = torch.xpu.mem_get_info(self.device)
             return DeviceMemory(total, free)
-        return DeviceMemory(*system_ram())
+        ram = system_ram()
+        return DeviceMemory(ram.total, ram.for_private_use)
 
     def empty_cache(self) -> None:
         """Return torch's unused memory to the driver."""

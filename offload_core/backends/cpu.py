@@ -40,7 +40,7 @@ class CpuBackend(Backend):
         return page_size(nbytes, mmap.PAGESIZE, _LARGEST_PAGE)
 
     def reserve(self, nbytes: int, page_bytes: int) -> AddressSpace:
-        return paged_or_plain(HostReservation, nbytes, page_bytes, super().reserve(nbytes, page_bytes))
+        return paged_or_plain(HostReservation, nbytes, page_bytes, self.paged, super().reserve(nbytes, page_bytes))
 
     def view_of_host(self, pages: torch.Tensor) -> torch.Tensor:
         return from_dlpack(pages)  # A storage of its own, as on a GPU.

@@ -121,7 +121,7 @@ class CudaBackend(TorchCudaBackend):
         plain = super().reserve(nbytes, page_bytes)
         if not self._has_virtual_memory:
             return plain
-        return paged_or_plain(lambda rounded: CudaReservation(self, rounded), nbytes, page_bytes, plain)
+        return paged_or_plain(lambda rounded: CudaReservation(self, rounded), nbytes, page_bytes, self.paged, plain)
 
     def register(self, address: int, nbytes: int, read_only: bool) -> bool:
         # Unlike the runtime's call, a refusal here leaves no error behind for torch to trip on.

@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 
+from ...system.windows.dxgi import adapter_of_cuda_device
 from .address_space import AddressSpace, PlainSpace
 from .base import Backend, DeviceMemory, Event, Piece, Transfer, copy_pieces
 
@@ -31,6 +32,9 @@ class _Recorder:
 class TorchCudaBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        if torch.version.hip is None:  # AMD's integrated GPUs have a part of the RAM set aside, which they report.
+            self.adapter = adapter_of_cuda_device(device.index)
+            self.is_unified = bool(torch.cuda.get_device_properties(device).is_integrated)
         self._index = device.index
         self.copy_stream = torch.cuda.Stream(device)
         self._copies = _Recorder(self.copy_stream)
@@ -41,7 +45,7 @@ class TorchCudaBackend(Backend):
     def reserve(self, nbytes: int, page_bytes: int) -> AddressSpace:
         return PlainSpace(self.device, on_allocated=self._share_with_copy_stream)
 
-    def memory(self) -> DeviceMemory:
+    def _reported_memory(self) -> DeviceMemory:
         free, total = torch.cuda.mem_get_info(self.device)
         stats = torch.cuda.memory_stats_as_nested_dict(self.device)
         in_use, reserved = (stats[kind]["all"]["current"] for kind in ("allocated_bytes", "reserved_bytes"))

@@ -3,10 +3,14 @@
 import os
 from pathlib import Path
 
+from ...system.files import reachable
+
 CACHE_VARIABLE = "SPILLWAY_CACHE_DIR"
+_LONGEST_NAME_INSIDE = 80
 
 
 def cache_folder() -> Path:
     """Not the temp folder, which is often in RAM. Windows' `set` keeps the quotes around a path."""
     chosen = os.environ.get(CACHE_VARIABLE, "").strip().strip('"')
-    return Path(chosen).expanduser() if chosen else Path.home() / ".cache" / "spillway"
+    folder = Path(chosen).expanduser() if chosen else Path.home() / ".cache" / "spillway"
+    return reachable(folder, adding=_LONGEST_NAME_INSIDE)

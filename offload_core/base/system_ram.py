@@ -10,6 +10,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from ...system.pages import committable_bytes
 from .sizes import AUTO, GIB, Size, align_up
 
 MEMBERSHIP = Path("/proc/self/cgroup")
@@ -19,6 +20,11 @@ CONTROL_GROUPS = Path("/sys/fs/cgroup")
 class Ram(NamedTuple):
     total: int
     available: int  # The page cache counts as available.
+    committable: int = sys.maxsize  # What is left of Windows' commit limit, for private and locked memory.
+
+    @property
+    def for_private_use(self) -> int:
+        return min(self.available, self.committable)
 
 
 class _Controller(NamedTuple):
@@ -38,7 +44,7 @@ _CONTROLLERS = {
 def system_ram() -> Ram:
     machine = psutil.virtual_memory()
     readings = [Ram(machine.total, machine.available), *_group_limits(machine.total)]
-    return Ram(min(each.total for each in readings), min(each.available for each in readings))
+    return Ram(min(each.total for each in readings), min(each.available for each in readings), committable_bytes())
 
 
 def _group_limits(machine_bytes: int) -> Iterator[Ram]:
@@ -73,7 +79,7 @@ def fits_in_ram(nbytes: int, budget: Size = AUTO) -> bool:
     """Whether a model's weights may be brought into RAM, where they are not yet."""
     ram = system_ram()
     cap = budget.resolve(ram.total)
-    return nbytes <= ram.available - headroom(ram.total) and (cap is None or nbytes <= cap)
+    return nbytes <= ram.for_private_use - headroom(ram.total) and (cap is None or nbytes <= cap)
 
 
 def anonymous_pages(nbytes: int) -> torch.Tensor:

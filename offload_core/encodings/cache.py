@@ -12,12 +12,14 @@ from typing import NamedTuple
 import filelock
 import torch
 
+from ...system.files import make_writable_folder, patiently
 from ..base.cache_folder import CACHE_VARIABLE
 from ..base.errors import CheckpointError, SpillError
 from ..base.scope import Scope
 from ..base.sizes import GIB, MIB, format_size, parse_size
 from ..files.cache_entries import (
     delete,
+    discard,
     format_version,
     is_partial,
     label_file,
@@ -37,7 +39,7 @@ _DEFAULT_LIMIT = 64 * GIB
 _SECONDS_BETWEEN_CANCEL_CHECKS = 0.2
 _CHECKED_AT_ONCE = 16 * MIB
 
-# Files that could be neither mended nor deleted. Windows keeps one for as long as it is mapped.
+# Files that could be neither mended nor discarded, as in a folder that denies writing.
 _condemned: set[Path] = set()
 
 
@@ -62,7 +64,7 @@ def cached(key: str, contents: Contents, scope: Scope) -> dict[str, torch.Tensor
     with contextlib.suppress(CheckpointError, OSError):
         return _open(path, contents, scope)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_writable_folder(folder)
         with _only_writer(scope):
             damage = None
             try:
@@ -73,7 +75,7 @@ def cached(key: str, contents: Contents, scope: Scope) -> dict[str, torch.Tensor
                 if isinstance(error.__cause__, OSError):  # The system is short of something; the file may be sound.
                     raise
                 damage = str(error).removesuffix(" Download it again.")
-            if damage is not None:  # Only now has the error's traceback let go of the map.
+            if damage is not None:  # Only now has the error's traceback let go of the map, so that it can go at once.
                 _discard(path, damage)
             _condemned.discard(path)
             _make(path, contents)
@@ -88,6 +90,7 @@ def cached(key: str, contents: Contents, scope: Scope) -> dict[str, torch.Tensor
 @contextlib.contextmanager
 def no_writer() -> Iterator[None]:
     """Hold the cache's write lock, or raise at once: packing may take minutes."""
+    make_writable_folder(weights_folder())
     try:
         with _writer_lock().acquire(timeout=0):
             yield
@@ -127,7 +130,7 @@ def _check_whole(path: Path, file_map: FileMap, data: Extent, scope: Scope) -> N
 
 def _condemn(path: Path) -> None:
     try:
-        path.unlink(missing_ok=True)
+        discard(path)
     except OSError:
         _condemned.add(path)
 
@@ -156,7 +159,7 @@ def _only_writer(scope: Scope) -> Iterator[None]:
 def _discard(path: Path, damage: str) -> None:
     logger.warning("Spillway: rebuilding a file in the cache. %s", damage)
     try:
-        path.unlink(missing_ok=True)
+        discard(path)
     except PermissionError as error:
         raise SpillError(f"{damage} It is in use, or read-only. Close what uses it, and try again.") from error
 
@@ -173,9 +176,10 @@ def _make(path: Path, contents: Contents) -> None:
             cache_file.write(partial, contents.layers, _with_room(folder, tensors))
         if not _make_room(limit - partial.stat().st_size, sparing=partial):
             logger.warning("Spillway: the cache exceeds %s for now, since its files are in use.", format_size(limit))
-        partial.replace(path)
+        patiently(os.replace, partial, path)
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # The next writer deletes it.
+            partial.unlink(missing_ok=True)
 
 
 def _with_room(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,10 +1,13 @@
 """The encoded models in the cache's folder, and deleting old ones to make room."""
 
 import contextlib
+import os
 import re
 import shutil
+import uuid
 from pathlib import Path
 
+from ...system.files import patiently
 from ..base.cache_folder import cache_folder
 from .file_map import mapped_paths
 
@@ -54,6 +57,17 @@ def delete(path: Path) -> bool:
     except PermissionError:
         return not path.exists()
     return True
+
+
+def discard(path: Path) -> None:
+    """Free the entry's name, even if it is mapped. Windows then lets it be renamed, but may not let it be deleted.
+
+    What stays behind is named as a partial file, so the next writer deletes it.
+    """
+    aside = path.with_name(f"{uuid.uuid4().hex}-v{format_version(path)}.partial")
+    with contextlib.suppress(FileNotFoundError):
+        patiently(os.rename, path, aside)
+        delete(aside)
 
 
 def make_room_on_disk(folder: Path, nbytes: int) -> int:

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
+from ...system.files import open_shared
 from ..base.errors import CheckpointError
 from ..base.scope import Scope
 from ..base.sizes import MIB, format_size
@@ -40,7 +41,10 @@ DTYPES = {
     "F32": torch.float32,
     "F64": torch.float64,
     "C64": torch.complex64,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     **({"F8_E8M0": torch.float8_e8m0fnu} if hasattr(torch, "float8_e8m0fnu") else {}),
+    **({"F4": torch.float4_e2m1fn_x2} if hasattr(torch, "float4_e2m1fn_x2") else {}),
 }
 _OTHER_FORMATS = {
     b"<": "is a web page, not a model. Download it again, from the file's own link",
@@ -114,7 +118,7 @@ def refuse_other_formats(opening: bytes) -> None:
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
     """If the file changes meanwhile, that is the error: its header may not be that of its data."""
-    with path.open("rb") as file:
+    with open_shared(path) as file:
         watch = FileWatch(file.fileno(), path, replaceable=True)
         try:
             yield file
@@ -169,9 +173,18 @@ def _read_entry(name: str, fields: Any, data_start: int) -> _Entry:
         ):
             if dtype_name not in DTYPES:
                 raise CheckpointError(f"stores {name!r:.200} as {dtype_name!r:.50}, a type that cannot be read")
+            if dtype_name == "F4":
+                shape = _in_pairs(name, shape)
             if math.prod(shape) * DTYPES[dtype_name].itemsize == end - start:
                 return _Entry(DTYPES[dtype_name], shape, data_start + start, data_start + end)
     raise CheckpointError(f"is damaged: the header's entry for {name!r:.200} does not describe a tensor")
+
+
+def _in_pairs(name: str, shape: list[int]) -> list[int]:
+    """The header counts values of 4 bits, and torch counts pairs of them along the last dimension."""
+    if not shape or shape[-1] % 2:
+        raise CheckpointError(f"stores {name!r:.200} as F4 with an odd length of rows, which torch cannot hold")
+    return [*shape[:-1], shape[-1] // 2]
 
 
 def _is_possible(shape: list[Any]) -> bool:

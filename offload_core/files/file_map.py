@@ -1,7 +1,6 @@
 """Maps of checkpoints and spill files, and finding the file behind a tensor."""
 
 import contextlib
-import ctypes
 import math
 import mmap
 import os
@@ -15,6 +14,7 @@ from typing import IO, NamedTuple
 
 import torch
 
+from ...system.pages import leave_working_set
 from ..base.errors import CheckpointError
 from ..base.sizes import align_up
 from .bus_errors import Guard
@@ -223,12 +223,6 @@ def require_sound(tensors: Iterable[torch.Tensor]) -> None:
 def mapped_paths() -> set[Path]:
     with _maps_lock:
         return {file_map.path for file_map in _open_maps if file_map.path is not None}
-
-
-def leave_working_set(address: int, nbytes: int) -> None:
-    """On Windows, stop counting mapped pages as in use. Unlocking unlocked pages hands them to its cache."""
-    if sys.platform == "win32":
-        ctypes.windll.kernel32.VirtualUnlock(ctypes.c_void_p(address), ctypes.c_size_t(nbytes))
 
 
 def _tensor_on(buffer: mmap.mmap, dtype: torch.dtype, offset: int = 0, count: int = -1) -> torch.Tensor:

@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from ...system.files import changed_ns, open_shared, reachable
 
 
 class FileVersion(NamedTuple):
@@ -16,43 +17,15 @@ class FileVersion(NamedTuple):
     changed_ns: int  # The system sets it at every write, and also at a move or a change of permissions.
 
 
-if sys.platform == "win32":
-    import ctypes
-    import msvcrt
-
-    _FILE_BASIC_INFO, _CHANGE_TIME = 0, 3
-    _TICKS_BEFORE_1970, _NS_PER_TICK = 116444736000000000, 100
-    _kernel32 = ctypes.WinDLL("kernel32")
-    _kernel32.GetFileInformationByHandleEx.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_uint32]
-
-    def _changed_ns(descriptor: int, stat: os.stat_result) -> int:
-        # Here `st_ctime` is the time of creation. A file system that keeps no time of change gives zero.
-        fields, handle = (ctypes.c_int64 * 5)(), msvcrt.get_osfhandle(descriptor)
-        _kernel32.GetFileInformationByHandleEx(handle, _FILE_BASIC_INFO, fields, ctypes.sizeof(fields))
-        return max(0, int(fields[_CHANGE_TIME]) - _TICKS_BEFORE_1970) * _NS_PER_TICK
-
-    def _version_at(path: Path) -> FileVersion:
-        with path.open("rb", buffering=0) as file:
-            return _opened_version(file.fileno(), os.fstat(file.fileno()))
-
-else:
-
-    def _changed_ns(descriptor: int, stat: os.stat_result) -> int:
-        return stat.st_ctime_ns
-
-    def _version_at(path: Path) -> FileVersion:
-        stat = path.stat()
-        return FileVersion(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-
-
 def _opened_version(descriptor: int, stat: os.stat_result) -> FileVersion:
-    return FileVersion(stat.st_ino, stat.st_size, stat.st_mtime_ns, _changed_ns(descriptor, stat))
+    return FileVersion(stat.st_ino, stat.st_size, stat.st_mtime_ns, changed_ns(descriptor, stat))
 
 
 def file_version(path: str | os.PathLike[str]) -> FileVersion | None:
     """Differs once the file at this path has been written or replaced. None means that there is no file."""
     try:
-        return _version_at(Path(path))
+        with open_shared(Path(path)) as file:
+            return _opened_version(file.fileno(), os.fstat(file.fileno()))
     except OSError:
         return None
 
@@ -68,7 +41,7 @@ class FileWatch:
 
     def __init__(self, descriptor: int, path: Path, replaceable: bool) -> None:
         self._descriptor = descriptor
-        self._path = path
+        self._path = reachable(path)
         self._replaceable = replaceable
         self._lock = threading.RLock()
         self._first = self._last = self._steady_reading()
@@ -109,7 +82,8 @@ class FileWatch:
         stat = os.fstat(self._descriptor)
         version, links = _opened_version(self._descriptor, stat), stat.st_nlink
         try:
-            return _Reading(version, links, self._path.stat().st_ino)
+            # Windows lists a deleted file until it is closed, but with no inode.
+            return _Reading(version, links, self._path.stat().st_ino or None)
         except OSError:
             return _Reading(version, links, None)
 

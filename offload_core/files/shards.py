@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 
+from ...system.files import reachable
 from ..base.errors import CheckpointError
 from ..base.sizes import format_size
 from .checkpoint import LARGEST_HEADER, Checkpoint, open_checkpoint, parsed_json
@@ -23,7 +24,7 @@ def whole_of(path: Path) -> Path:
     match = _SHARD_NAME.fullmatch(path.name)
     if match is None or int(match[1]) == 1:
         return path
-    for index in sorted(filter(is_index, path.parent.iterdir())):
+    for index in sorted(filter(is_index, _files_beside(path))):
         if path.name in _read_index(index).values():
             return index
     raise CheckpointError(
@@ -36,7 +37,7 @@ def open_shards(index: Path, open_shard: Callable[[Path], Checkpoint] = open_che
     """Open every shard. Each tensor comes from the shard that the index names."""
     homes = _read_index(index)
     names = list(dict.fromkeys(homes.values()))
-    present = {path.name for path in index.parent.iterdir() if path.is_file()}
+    present = {path.name for path in _files_beside(index)}
     if missing := [name for name in names if name not in present]:
         raise CheckpointError(f"{index} lists {len(names)} shards, and its folder lacks {', '.join(missing)}.")
     versions = {name: file_version(index.parent / name) for name in names}
@@ -53,11 +54,16 @@ def open_shards(index: Path, open_shard: Callable[[Path], Checkpoint] = open_che
     return Checkpoint({key: shards[name].tensors[key] for key, name in homes.items()}, metadata or None)
 
 
+def _files_beside(path: Path) -> list[Path]:
+    beside = (path.parent / each.name for each in reachable(path).parent.iterdir())
+    return [each for each in beside if reachable(each).is_file()]
+
+
 def _read_index(index: Path) -> dict[str, str]:
-    if index.stat().st_size > LARGEST_HEADER:
+    if reachable(index).stat().st_size > LARGEST_HEADER:
         raise CheckpointError(f"{index} is too large for an index. The limit is {format_size(LARGEST_HEADER)}.")
     try:
-        contents = parsed_json(index.read_bytes())
+        contents = parsed_json(reachable(index).read_bytes())
     except ValueError as error:
         raise CheckpointError(f"{index} is not JSON ({error}). Download it again, from the file's own link.") from None
     homes = contents.get("weight_map") if isinstance(contents, dict) else None

@@ -5,7 +5,6 @@ import errno
 import functools
 import os
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
@@ -13,6 +12,7 @@ from typing import IO
 import psutil
 import torch
 
+from ...system.files import unnamed_file
 from ..base.cache_folder import CACHE_VARIABLE, cache_folder
 from ..base.errors import SpillError
 from ..base.scope import Scope
@@ -58,7 +58,7 @@ def write_spill_chunks(
         _prepare_once(folder)
         if (free := make_room_on_disk(folder, total)) < total:
             raise OSError(errno.ENOSPC, f"its disk has only {format_size(free)} free")
-        with tempfile.TemporaryFile(dir=folder, suffix=_SUFFIX) as file:
+        with unnamed_file(folder, _SUFFIX) as file:
             offsets = _write(file, runs, total, scope)
             file_map = FileMap.of(file, path=None)
     except OSError as error:

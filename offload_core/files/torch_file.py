@@ -9,6 +9,7 @@ from typing import IO
 
 import torch
 
+from ...system.files import open_shared
 from ..base.scope import Scope
 from .checkpoint import map_file
 from .unmapped import Extent, read_extents
@@ -20,7 +21,7 @@ def with_values(
     shells: Mapping[str, torch.Tensor], path: Path, mapped: bool, scope: Scope
 ) -> dict[str, torch.Tensor] | None:
     """Give values to `shells`, which `torch.load` made on the meta device. None means that torch must read them."""
-    with path.open("rb") as file:
+    with open_shared(path) as file:
         places = {name: _place(shell) for name, shell in shells.items()}
         extents = sorted({place for place in places.values() if place is not None})
         if None in places.values() or not _plain_members(file).issuperset(extents):

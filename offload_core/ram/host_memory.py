@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from ..planner.tiers import Streamed, Tier, choose_tiers
 from ..weights.source import Source
 from ..weights.weight import Weight
 from . import gil, pressure
-from .locked_pages import LockedPages, Tally
+from .locked_pages import LockedPages, Tally, locked_by_all_models
 from .locker import Locker, Locks, locked_size
 from .share import RamShare, Room
 from .stager import Stager
@@ -53,7 +54,7 @@ class HostMemory:
         self._may_lock = route != "staged"
         self._locks = Locks(backend, allow_direct=route == "direct")
         self._locker = Locker(self._locks)
-        self.share = RamShare(self._locks.tally)
+        self.share = RamShare(backend, self._locks.tally)
         self._stager: Stager | None = None
         self._traffic = Traffic()
         self._tiers: dict[Source, Tier] = {}
@@ -149,6 +150,23 @@ class HostMemory:
         self._plan(traffic_changed=False, idle=True)
         self._locker.finish_unlocking()
 
+    def give_way(self) -> bool:
+        """Unlock RAM after the device has run out of memory. False means that there was none to give.
+
+        Only on Windows does locked RAM take room that the driver needs for VRAM. Idle models pay first.
+        """
+        if self._backend.adapter is None:
+            return False
+        before = locked_by_all_models()
+        pressure.take_from_idle(sparing=self)
+        if locked_by_all_models() < before:
+            return True
+        locked = [source for source in self._tiers if self._locker.pieces(source) is not None]
+        if locked:
+            self.share.locking_ceiling = sum(map(locked_size, locked)) // 2
+            self.fit_budget()
+        return bool(locked)
+
     def is_ready(self, weight: Weight) -> bool:
         """Whether `send` would not wait for a reader."""
         stager = self._stager
@@ -193,6 +211,7 @@ class HostMemory:
         if all(self._locker.pieces(source) is not None for source in self._tiers):
             self._resize_staging(0)
         self._locker.forget_refusals()
+        self.share.locking_ceiling = sys.maxsize
         self._is_in_run = False
         self._traffic = self._traffic._replace(order=self._traffic.streamed, in_order=False)
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 import torch
 
+from ...system.pages import leave_working_set
 from ..backends import Backend
 from ..base.sizes import align_up
-from ..files.file_map import FileSpan, leave_working_set, reading
+from ..files.file_map import FileSpan, reading
 
 PAGE = mmap.PAGESIZE
 

@@ -59,6 +59,12 @@ def displace(taker: Holder, lacking_bytes: Callable[[], int]) -> None:
                 holder.give_up()
 
 
+def take_from_idle(sparing: Holder) -> None:
+    with _lock:
+        for holder in [holder for holder in _holders if holder is not sparing]:
+            holder.give_up()
+
+
 def _look_until_none_holds() -> None:
     global _watcher
     while True:

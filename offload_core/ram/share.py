@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..backends import Backend
 from ..base.sizes import AUTO, MIB, Size
 from ..base.system_ram import Ram, headroom, system_ram
 from .locked_pages import Tally, locked_by_all_models
@@ -11,6 +12,8 @@ from .stager import SMALLEST_RING
 
 # Windows refuses to lock more than about half of the RAM, and everything on the GPU counts against that too.
 LOCKABLE_SHARE = 0.4 if sys.platform == "win32" else 0.9
+# Where Windows tells that limit. The rest is for the driver, which fails to allocate VRAM without it.
+_SHARE_OF_BUDGET = 0.8
 _LARGEST_STAGING = 512 * MIB
 # However short the system is, a ring of this size costs it little, and streaming without one is many times slower.
 _STAGING_UNDER_PRESSURE = 64 * MIB
@@ -36,34 +39,57 @@ def unlocked_available(ram: Ram) -> int:
     return ram.available - (locked_by_all_models(in_files_only=True) if sys.platform == "linux" else 0)
 
 
+class _Steady:
+    """Follows a reading only when it has moved far, or weights would be locked and unlocked for nothing."""
+
+    def __init__(self) -> None:
+        self._value: int | None = None
+
+    def __call__(self, reading: int, noise: int) -> int:
+        if self._value is None or abs(reading - self._value) > noise:
+            self._value = reading
+        return self._value
+
+
 class RamShare:
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, backend: Backend, tally: Tally) -> None:
         self.budget: Size = AUTO
         self.application_ram: Callable[[], ApplicationRam] = ApplicationRam
         self.allowed_bytes = 0
+        self.locking_ceiling = sys.maxsize  # Lowered when locked RAM has stood in the way of an allocation.
+        self._backend = backend
         self._tally = tally
-        self._usable: int | None = None
+        self._usable, self._committable, self._reachable = _Steady(), _Steady(), _Steady()
 
     def room(self, model_bytes: int, private_bytes: int) -> Room:
         ram, locked, application = system_ram(), self._tally.nbytes(), self.application_ram()
-        margin = max(headroom(ram.total), application.wanted_free_bytes + headroom(ram.total) // 2)
-        usable = unlocked_available(ram) + locked + private_bytes - margin
-        # Available memory wanders, and following it would lock and unlock weights for nothing.
-        if self._usable is None or abs(usable - self._usable) > headroom(ram.total) // 4:
-            self._usable = usable
+        for_system, held = headroom(ram.total), locked + private_bytes
+        margin, noise = max(for_system, application.wanted_free_bytes + for_system // 2), for_system // 4
+        usable = self._usable(unlocked_available(ram) + held - margin, noise)
         cap = self.budget.resolve(ram.total)
         cap = ram.total if cap is None else cap
-        allowed = min(cap, self._usable)
+        allowed = min(cap, usable, self._committable(ram.committable + held - for_system, noise))
         staging = _staging_bytes(min(model_bytes, cap, max(allowed, 4 * _STAGING_UNDER_PRESSURE)))
         self.allowed_bytes = max(allowed, staging)
-        lockable = int(ram.total * LOCKABLE_SHARE) - (locked_by_all_models() - locked) - application.locked_bytes
+        known = locked_by_all_models() + application.locked_bytes
+        lockable = self._locking_limit(ram, known, noise) - (known - locked)
         return Room(
             staging_bytes=staging,
-            lockable_bytes=min(allowed - private_bytes, lockable) - staging,
+            lockable_bytes=min(min(allowed - private_bytes, lockable) - staging, self.locking_ceiling),
             budgeted_bytes=cap - private_bytes - staging,
-            ram_bytes=self._usable - private_bytes - staging,
+            ram_bytes=usable - private_bytes - staging,
             holds_private=private_bytes + staging <= allowed,
         )
+
+    def _locking_limit(self, ram: Ram, known_bytes: int, noise: int) -> int:
+        """What our models and the application may lock together. They have `known_bytes` now."""
+        backend = self._backend
+        if backend.is_unified:  # The same RAM could keep the weight resident, and the plan for the device counts on it.
+            return 0
+        if shared := backend.adapter and backend.adapter.shared_ram():
+            others = max(0, shared.usage - known_bytes)
+            return self._reachable(int(shared.budget * _SHARE_OF_BUDGET) - others, noise)
+        return int(ram.total * LOCKABLE_SHARE)
 
 
 def _staging_bytes(whole: int) -> int:

@@ -121,8 +121,9 @@ class Allowance:
 
     def cache_is_in_the_way(self, memory: DeviceMemory, growth_bytes: int) -> bool:
         """Whether torch's cache would spoil a measurement, or holds memory that others are owed."""
-        short = memory.free - growth_bytes < self.keep_free - 2 * _NOISE
-        cached = memory.obtainable - memory.free
+        # Overdrawn, some of the cache may lie in RAM, where it would stay however much VRAM came free.
+        short = memory.overdrawn > 0 or memory.free - growth_bytes < self.keep_free - 2 * _NOISE
+        cached = memory.torch_cached
         left_by_another_model = cached > 2 * self._activation_bytes + _SMALLEST_RETREAT
         return cached > 0 and (short or left_by_another_model or not self.is_measured)
 

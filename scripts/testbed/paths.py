@@ -14,7 +14,7 @@ HOST_PACKAGES = {
     "0.20.1": ("2.2.0", "d2e75736204b1f6e7eccd24a5e776ab8f7015c5be90355916348c0a974afc415"),
 }
 USUAL_HOST = "0.30.0"
-_PACK_FOLDERS = ("batch", "example_workflows", "kernels", "nodes", "offload_core", "web")
+_PACK_FOLDERS = ("batch", "example_workflows", "kernels", "nodes", "offload_core", "system", "web")
 _PACK_FILES = ("__init__.py", "__main__.py", "LICENSE", "README.md", "pyproject.toml", "requirements.txt")
 
 

@@ -114,7 +114,7 @@ def test_it_has_every_source_and_nothing_else(installed, origin):
         found = (path for path in folder.glob(pattern) if path.is_file() and "__pycache__" not in path.parts)
         return {path.relative_to(folder): path.read_bytes() for path in found}
 
-    patterns = ("*.py", "batch/**/*", "kernels/**/*", "nodes/**/*", "offload_core/**/*")
+    patterns = ("*.py", "batch/**/*", "kernels/**/*", "nodes/**/*", "offload_core/**/*", "system/**/*")
     expected = {path: content for pattern in patterns for path, content in sources(CHECKOUT, pattern).items()}
     assert sources(installed[origin] / "spillway", "**/*") == expected
     assert "--comfyui PATH" in run_python(installed[origin], "-m", "spillway", "batch", "--help")

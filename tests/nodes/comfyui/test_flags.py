@@ -40,6 +40,15 @@ def test_fault_c7_copies_are_restricted_as_stocks_are(models, expected, monkeypa
     assert ours.offloaded.handle._engine.host._overlaps == (flag != "disable_async_offload")
 
 
+@pytest.mark.parametrize("route", ["pinned", "staged"])
+def test_disable_pinned_memory_locks_nothing_on_the_other_routes(models, expected, monkeypatch, route):
+    monkeypatch.setattr(args, "disable_pinned_memory", True)
+    monkeypatch.setenv("SPILLWAY_HOST_ROUTE", route)
+    driver = Driver(monkeypatch, DEVICE)
+    assert torch.equal(sample(at_residency(load_ours(models.flux()), 0.5)), expected)
+    assert driver.peak_bytes == 0
+
+
 def test_fault_c7_novram_keeps_the_minimum_unless_a_node_says_otherwise(models, expected, monkeypatch):
     ours = load_ours(models.flux())
     monkeypatch.setattr(args, "novram", True)

@@ -89,7 +89,7 @@ def path(tmp_path):
 @pytest.mark.parametrize("how", ["beside it", "in place", "in place, where no time of change is kept"])
 def test_fault_c1_two_files_of_one_size_and_date_that_differ_in_one_late_value(path, monkeypatch, how):
     if "no time of change" in how:
-        monkeypatch.setattr(file_versions, "_changed_ns", lambda *_: 0)
+        monkeypatch.setattr(file_versions, "changed_ns", lambda *_: 0)
     first, tuned = result_of(on_file(path)), stack()
     tuned.blocks[2].mix.weight[-1, -1] = 9
     other = path if how != "beside it" else shutil.copy2(path, path.with_name("tuned.safetensors"))

@@ -21,11 +21,17 @@ from ram_support import settle
 from spillway.nodes.comfyui.loading.files import blaming, read_model_file
 from spillway.nodes.comfyui.loading.no_copy import loading_without_copies
 from spillway.offload_core import CheckpointError, offload
+from spillway.offload_core.base.sizes import GIB
+from spillway.offload_core.base.system_ram import Ram, headroom
 from spillway.offload_core.files import checkpoint, file_map
 from spillway.offload_core.files.checkpoint import open_checkpoint
+from spillway.offload_core.ram import share
 from testbed.paths import copy_pack
 
-not_on_windows = pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let a mapped file change")
+not_on_windows = pytest.mark.skipif(sys.platform == "win32", reason="Windows lets nobody shorten a mapped file")
+not_replaced_on_windows = pytest.mark.skipif(sys.platform == "win32", reason="Windows replaces no file that is open")
+CUT_SHORT = pytest.param("cut short", marks=not_on_windows)
+REPLACED = pytest.param("replaced", marks=not_replaced_on_windows)
 
 
 def change(path, how, other):
@@ -44,10 +50,9 @@ def change(path, how, other):
             path.rename(path.with_suffix(".old"))
 
 
-@not_on_windows
 @pytest.mark.parametrize("route", ["direct", "staged"])
 @pytest.mark.parametrize(
-    "how", ["cut short", "replaced", "overwritten", "overwritten, its date kept", "moved and overwritten"]
+    "how", [CUT_SHORT, REPLACED, "overwritten", "overwritten, its date kept", "moved and overwritten"]
 )
 def test_every_way_to_the_weights_refuses_a_changed_file(mapped, device, tmp_path, monkeypatch, route, how):
     monkeypatch.setenv("SPILLWAY_HOST_ROUTE", route)
@@ -62,10 +67,9 @@ def test_every_way_to_the_weights_refuses_a_changed_file(mapped, device, tmp_pat
     handle.release()
 
 
-@not_on_windows
 @pytest.mark.parametrize("how", ["moved", "deleted"])
-def test_a_file_that_is_only_moved_or_deleted_still_serves(mapped, device, tmp_path, container, how):
-    container.leave_for_weights(size_of(mapped[1]) // 2)
+def test_a_file_that_is_only_moved_or_deleted_still_serves(mapped, device, tmp_path, monkeypatch, how):
+    monkeypatch.setattr(share, "system_ram", lambda: Ram(4 * GIB, headroom(4 * GIB) + size_of(mapped[1]) // 2))
     handle, path = offload(mapped[0], device, vram=size_of(mapped[1]) // 4), tmp_path / "stack.safetensors"
     if how == "moved":
         path.rename(tmp_path / "elsewhere")
@@ -139,7 +143,6 @@ def test_fault_c3_a_file_cut_short_under_comfyuis_own_loader(models, tmp_path, s
         comfy.sd.load_diffusion_model_state_dict(tensors)
 
 
-@not_on_windows
 def test_fault_c3_a_file_overwritten_between_its_header_and_its_map(tmp_path, monkeypatch):
     path, map_file = tmp_path / "model.safetensors", checkpoint.map_file
     safetensors.torch.save_file({"old": torch.ones(8)}, path)
@@ -149,7 +152,7 @@ def test_fault_c3_a_file_overwritten_between_its_header_and_its_map(tmp_path, mo
         open_checkpoint(path)
 
 
-@not_on_windows
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows moves no file that Python has open, as this test does")
 @pytest.mark.parametrize("earlier", ["nothing", "replaced", "moved", "moved and deleted", "its folder moved"])
 def test_fault_c3_a_replaceable_file_serves_until_it_is_itself_rewritten(tmp_path, earlier):
     (tmp_path / "folder").mkdir()

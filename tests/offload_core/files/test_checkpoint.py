@@ -8,8 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spillway.offload_core import CheckpointError
-from spillway.offload_core.files.checkpoint import open_checkpoint
+from spillway.offload_core import CheckpointError, offload
+from spillway.offload_core.base.scope import UNWATCHED
+from spillway.offload_core.files.checkpoint import open_checkpoint, read_checkpoint
 from spillway.offload_core.files.file_map import locate
 
 TENSORS = {
@@ -36,6 +37,20 @@ def test_it_reads_what_safetensors_wrote_without_copying(tmp_path):
     assert locate(tensors["matrix"].clone()) is None
 
 
+@pytest.mark.parametrize("dtype", [torch.float4_e2m1fn_x2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz])
+@pytest.mark.parametrize("opener", [open_checkpoint, lambda path: read_checkpoint(path, UNWATCHED)])
+def test_f4_and_fnuz_open_as_safetensors_opens_them_and_stream(tmp_path, opener, dtype):
+    path, data = tmp_path / "model.safetensors", torch.arange(512 * 96).view(512, 96).to(torch.uint8)
+    safetensors.torch.save_file({"weight": data.view(dtype)}, path)
+    ours, theirs = opener(path).tensors["weight"], safetensors.torch.load_file(path)["weight"]
+    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape) == (dtype, data.shape)
+    layer = torch.nn.Module()
+    layer.weight = torch.nn.Parameter(ours, requires_grad=False)
+    layer.forward = lambda: layer.weight.view(torch.uint8) + 0
+    with offload(layer, "cpu"):
+        assert torch.equal(layer(), data)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -53,6 +68,7 @@ def test_it_reads_what_safetensors_wrote_without_copying(tmp_path):
         (with_header({"w": {"dtype": "F32", "shape": [-2, -2], "data_offsets": [0, 16]}}), "entry for 'w'"),
         (with_header({"w": {"dtype": "F32", "shape": [4], "data_offsets": [-8, 8]}}), "entry for 'w'"),
         (with_header({"w": {"dtype": "Q4", "shape": [4], "data_offsets": [0, 16]}}), "'Q4'"),
+        (with_header({"w": {"dtype": "F4", "shape": [2, 3], "data_offsets": [0, 3]}}), "F4 with an odd length"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

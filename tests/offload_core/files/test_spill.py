@@ -205,7 +205,7 @@ def test_a_spill_that_stops_leaves_the_model_whole(device, monkeypatch, spill_fo
         resource.setrlimit(resource.RLIMIT_FSIZE, (size_of(model) // 2, limits[1]))
     elif cause == "read-only":
         message = "Read-only file system"  # Permissions would not stop a test that runs as root.
-        monkeypatch.setattr(spill_file.tempfile, "TemporaryFile", raising(OSError(errno.EROFS, message)))
+        monkeypatch.setattr(spill_file, "unnamed_file", raising(OSError(errno.EROFS, message)))
     else:
         error, message, scope = CancelledError, None, Scope(check=raising(CancelledError))
     with pytest.raises(error, match=message):

@@ -68,7 +68,7 @@ def test_fault_11_three_loras_in_turn_on_a_model_twice_the_ram_budget(models, mo
 @pytest.mark.parametrize("version", [1, 2])
 def test_fault_12_auto_and_percent_follow_a_containers_limit(mapped, driver, device, monkeypatch, tmp_path, version):
     container, size = Container(monkeypatch, tmp_path / "groups", version, limit=2 * GIB), size_of(mapped[1])
-    assert system_ram() == (2 * GIB, GIB + headroom(2 * GIB))
+    assert system_ram()[:2] == (2 * GIB, GIB + headroom(2 * GIB))
     handle = offload(mapped[0], device, vram=size // 2, ram="10%", keep_free=0)
     assert settle(handle, *mapped).ram_budget_bytes == 2 * GIB // 10
     container.leave_for_weights(size // 2)

@@ -1,0 +1,43 @@
+"""Pages of this process's memory: reserving addresses, backing them with RAM and giving them back."""
+
+import ctypes
+import mmap
+import sys
+
+__all__ = ["commit", "committable_bytes", "decommit", "leave_working_set", "release", "reserve"]
+
+if sys.platform == "win32":
+    from .windows.kernel32 import commit, committable_bytes, decommit, leave_working_set, release, reserve
+
+else:
+    _ADDRESS, _LENGTH = ctypes.c_void_p, ctypes.c_size_t
+    _PROT_NONE, _MAP_FIXED, _MAP_FAILED = 0, 0x10, _ADDRESS(-1).value
+    _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.argtypes = [_ADDRESS, _LENGTH, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+    _libc.mmap.restype = _ADDRESS
+    _libc.mprotect.argtypes = [_ADDRESS, _LENGTH, ctypes.c_int]
+    _libc.munmap.argtypes = [_ADDRESS, _LENGTH]
+
+    def reserve(nbytes: int) -> int:
+        address: int = _libc.mmap(None, nbytes, _PROT_NONE, _ANONYMOUS, -1, 0)
+        if address == _MAP_FAILED:
+            raise OSError(ctypes.get_errno(), "mmap failed")
+        return address
+
+    def commit(address: int, nbytes: int) -> bool:
+        return not _libc.mprotect(address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE)
+
+    def decommit(address: int, nbytes: int) -> None:
+        # Mapping afresh over the range drops its pages and its access in one call.
+        _libc.mmap(address, nbytes, _PROT_NONE, _ANONYMOUS | _MAP_FIXED, -1, 0)
+
+    def release(address: int, nbytes: int) -> None:
+        _libc.munmap(address, nbytes)
+
+    def committable_bytes() -> int:
+        """How much more private or locked memory the system would promise. Only Windows keeps such a count."""
+        return sys.maxsize
+
+    def leave_working_set(address: int, nbytes: int) -> None:
+        """Stop counting a file's mapped pages as in use. Only Windows counts them so."""

@@ -1,0 +1,1 @@
+"""Calls into Windows. Only `dxgi` can be imported elsewhere."""

@@ -188,12 +188,14 @@ class Placement:
         """If the driver had less than it reported, stop asking for the rest."""
         if self._residents.vbar.watermark < self._residents.watermark_for(self.plan.split.residents):
             self.allowance.stay_under(self.taken_bytes)
+            self._host.give_way()
 
     def give_way(self) -> bool:
-        """Make more room after running out of memory. False means that nothing is left to give.
+        """Make more room after running out of memory. False means that nothing is left to give."""
+        return self._host.give_way() | self._give_vram()
 
-        Models of lower rank pay first, then this one down to its minimum, then those that outrank it.
-        """
+    def _give_vram(self) -> bool:
+        """Models of lower rank pay first, then this one down to its minimum, then those that outrank it."""
         vbar, arbiter, allowance, needs = self._residents.vbar, self._arbiter, self.allowance, self.needs
         planned, payable = min(self.plan.allowed_bytes, needs.most_bytes), arbiter.held_below(vbar)
         if not payable and planned <= needs.least_bytes:

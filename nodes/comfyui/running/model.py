@@ -31,6 +31,7 @@ from ..patches.recipes import RecipeBook
 from ..progress import watched_by_comfyui
 from ..reloading import reloading_if_a_file_changed
 from ..settings import Compute, Memory, Settings
+from ..stock_headroom import show_our_vram_to_stock
 from .neighbours import SetAside, listed_clones, unload_clones
 from .stock_files import StockFiles
 from .stock_state import (
@@ -250,6 +251,7 @@ class OffloadedModel(NotCopied):
 
     def _start_engine(self, patcher: Any) -> None:
         model, device = patcher.model, torch.device(patcher.load_device)
+        show_our_vram_to_stock(device)
         self.handle = offload(model, device, name=self.name, entry=self.kind.network_of(model))
         self.controls = Controls(self.handle)
         self._device = device

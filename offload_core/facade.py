@@ -2,7 +2,7 @@
 
 from ..kernels.low_rank.float32 import Float32LowRank
 from ..kernels.low_rank.launcher import LowRank
-from .api.controls import Controls, Stored
+from .api.controls import Controls, Job, Stored
 from .api.marking import look_up_on_cpu
 from .api.offloading import offload
 from .backends import Backend, backend_for, resolve_device

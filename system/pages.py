@@ -4,10 +4,14 @@ import ctypes
 import mmap
 import sys
 
-__all__ = ["commit", "committable_bytes", "decommit", "leave_working_set", "release", "reserve"]
+__all__ = ["commit", "committable_bytes", "decommit", "is_in_ram", "leave_working_set", "release", "reserve"]
 
 if sys.platform == "win32":
     from .windows.kernel32 import commit, committable_bytes, decommit, leave_working_set, release, reserve
+
+    def is_in_ram(address: int) -> bool:
+        """Windows does not tell of its file cache."""
+        return False
 
 else:
     _ADDRESS, _LENGTH = ctypes.c_void_p, ctypes.c_size_t
@@ -34,6 +38,13 @@ else:
 
     def release(address: int, nbytes: int) -> None:
         _libc.munmap(address, nbytes)
+
+    def is_in_ram(address: int) -> bool:
+        """Whether a mapped file's page is in the file cache."""
+        state = ctypes.c_ubyte()
+        return not _libc.mincore(_ADDRESS(address - address % mmap.PAGESIZE), _LENGTH(1), ctypes.byref(state)) and bool(
+            state.value & 1
+        )
 
     def committable_bytes() -> int:
         """How much more private or locked memory the system would promise. Only Windows keeps such a count."""

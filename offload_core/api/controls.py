@@ -1,13 +1,15 @@
 """The controls that an application such as ComfyUI needs beyond the public handle's."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
 
 from ..base.priority import Priority
 from ..base.scope import Scope
+from ..engine.job import Expected, leave_unplanned, share_out
 from ..model.converting import Conversion, storages_for
 from ..model.tables import LookedUp
 from ..ram.share import ApplicationRam
@@ -21,6 +23,15 @@ Result = TypeVar("Result")
 class Stored(NamedTuple):
     tensor: torch.Tensor
     plain_dtype: torch.dtype  # What the plain module holds it in.
+
+
+class Job(NamedTuple):
+    """The work that a model is loaded for."""
+
+    # In the order of use, from that model round to the one before it, each with how often the job reads its weights.
+    # One that is not loaded is given by its files. Loaded models that the job does not run come last, with 0.
+    models: Sequence[tuple["Controls | Sequence[Path]", int]]
+    next_files: Sequence[Path] = ()  # What the job after it loads.
 
 
 class _TableIsReadWhole(BaseException):
@@ -113,7 +124,9 @@ class Controls:
 
     def wanted_bytes(self, budget: Budget) -> int:
         """How much more the model would take under this budget than it holds and low-priority models can give."""
-        footprint = min(budget.cap(self.arbiter), self._placement.needs.most_bytes)
+        footprint = min(
+            budget.cap(self.arbiter), self._placement.allowance.planned_bytes, self._placement.needs.most_bytes
+        )
         return footprint - self.held_bytes - self.arbiter.held_at(Priority.low, beside=self._placement.tenant)
 
     def configure(
@@ -158,7 +171,12 @@ class Controls:
             self._changes.set_storage(storages)
 
     def load(
-        self, budget: Budget, priority: Priority, auto_keep_free: int, ask_for: Callable[[int], None] | None
+        self,
+        budget: Budget,
+        priority: Priority,
+        auto_keep_free: int,
+        ask_for: Callable[[int], None] | None,
+        job: Job | None = None,
     ) -> None:
         """Take these settings, load the small tensors and start reading the rest.
 
@@ -172,6 +190,14 @@ class Controls:
             allowance.auto_keep_free = auto_keep_free
             self._placement.set_priority(priority)
             self._placement.set_budget(budget, self._turn.scope)
+            if job is None:
+                leave_unplanned(self._engine)
+            else:
+                models = [
+                    Expected(each._engine if isinstance(each, Controls) else each, passes)
+                    for each, passes in job.models
+                ]
+                share_out(self._engine, models, job.next_files)
             if ask_for is not None:
                 ask_for(self.wanted_bytes(budget) + allowance.beside_weights - self.arbiter.backend.memory().obtainable)
             self._steps.prepare()

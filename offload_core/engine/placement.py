@@ -255,7 +255,9 @@ class Placement:
         # While residents load, they are sent when reached and the others ahead of that.
         in_order = order_is_traced and len(streamed) == len(crossing)
         order, on_demand = self.crossing if in_order else crossing, self._streamed_on_demand()
-        return Traffic(_unlocked_sources(order), _unlocked_sources(streamed), in_order, _unlocked_sources(on_demand))
+        residents = reversed(self._residents.by_rank[: self.plan.split.residents])
+        sources = (_unlocked_sources(each) for each in (on_demand, residents))
+        return Traffic(_unlocked_sources(order), _unlocked_sources(streamed), in_order, *sources)
 
 
 def _unlocked_sources(weights: Iterable[Weight]) -> list[Source]:

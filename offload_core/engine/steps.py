@@ -42,6 +42,7 @@ class Steps:
     ) -> None:
         self.have_ended = False  # The module has been released, perhaps while a caller waited for its turn.
         self.layer_forwards: Callable[[], Iterable[Override]] = tuple
+        self.after_next_step: Callable[[], None] | None = None
         self._backend = backend
         self._turn = turn
         self._parameters = parameters
@@ -120,6 +121,9 @@ class Steps:
         tracer.end_step(trace, self._host.staged_bytes(), self._host.disk_bytes())
         placement.allowance.measure(before, self._backend.memory())
         placement.notice_refusals()
+        action, self.after_next_step = self.after_next_step, None
+        if action is not None:
+            action()
 
     @contextlib.contextmanager
     def _untraced(self, only: NamedTensors | None) -> Iterator[None]:

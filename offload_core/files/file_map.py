@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 
 import torch
 
-from ...system.pages import leave_working_set
+from ...system.pages import is_in_ram, leave_working_set
 from ..base.errors import CheckpointError
 from ..base.sizes import align_up
 from .bus_errors import Guard
@@ -163,6 +163,17 @@ class FileMap(mmap.mmap):
         if not math.prod(shape):
             return torch.empty(shape, dtype=dtype)
         return _tensor_on(self, dtype, offset, math.prod(shape)).view(shape).detach()
+
+    def is_cached(self, offset: int) -> bool:
+        return is_in_ram(self.address + offset)
+
+    def drop_from_cache(self, offset: int, nbytes: int) -> None:
+        """Only Linux can. The pages that these bytes share with their neighbours stay."""
+        start, end = align_up(offset, mmap.PAGESIZE), (offset + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+        if sys.platform == "linux" and start < end:
+            for each in (self, *(view.map for view in self._link_views)):  # It keeps any page that is mapped.
+                each.madvise(mmap.MADV_DONTNEED, start, end - start)
+            os.posix_fadvise(self._descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
 
     def leave_ram(self) -> None:
         """Stop counting the file's pages as this process's. The system may still cache them."""

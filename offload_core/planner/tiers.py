@@ -12,7 +12,7 @@ class Tier(Enum):
 
 
 class Streamed(NamedTuple):
-    locked_bytes: int  # What it takes when locked.
+    locked_bytes: int | None  # What it takes when locked. A resident has None: it is sent too seldom for that.
     file_bytes: int  # What it takes in the page cache.
 
 
@@ -24,7 +24,7 @@ def choose_tiers(weights: Sequence[Streamed], lockable_bytes: int, ram_bytes: in
     """
     tiers = []
     for locked_bytes, file_bytes in weights:
-        if locked_bytes <= min(lockable_bytes, ram_bytes):
+        if locked_bytes is not None and locked_bytes <= min(lockable_bytes, ram_bytes):
             tiers.append(Tier.LOCKED)
             lockable_bytes -= locked_bytes
             ram_bytes -= locked_bytes

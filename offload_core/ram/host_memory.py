@@ -1,6 +1,7 @@
 """Copies weights from the host to the device, each by its route, within the model's share of RAM."""
 
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -19,7 +20,8 @@ from ..base.system_ram import anonymous_pages
 from ..planner.tiers import Streamed, Tier, choose_tiers
 from ..weights.source import Source
 from ..weights.weight import Weight
-from . import gil, pressure
+from . import gil, pressure, read_ahead
+from .file_cache import FileCache, drop_from_cache
 from .locked_pages import LockedPages, Tally, locked_by_all_models
 from .locker import Locker, Locks, locked_size
 from .share import RamShare, Room
@@ -37,6 +39,7 @@ class Traffic(NamedTuple):
     streamed: Sequence[Source] = ()  # Those that every step sends, in the VBAR's order.
     in_order: bool = False  # Whether the sends will follow `order` exactly.
     on_demand: Sequence[Source] = ()  # Any step may send them. They get RAM after `streamed`, and no reading ahead.
+    residents: Sequence[Source] = ()  # They get the RAM that is left, the first to be evicted first.
 
 
 class HostMemory:
@@ -58,6 +61,8 @@ class HostMemory:
         self._stager: Stager | None = None
         self._traffic = Traffic()
         self._tiers: dict[Source, Tier] = {}
+        self._file_cache = FileCache()
+        self._uncached: set[Source] = set()
         self._read_at = -math.inf
         self._overlaps = True
         self._is_in_run = False
@@ -81,7 +86,7 @@ class HostMemory:
         return sum(weight.source.private_bytes for weight in self.weights if weight.is_private)
 
     @property
-    def _staging_bytes(self) -> int:
+    def staging_bytes(self) -> int:
         return self._stager.nbytes if self._stager else 0
 
     @property
@@ -208,15 +213,31 @@ class HostMemory:
 
     def end_run(self) -> None:
         """Keep what the next run will stream, and no staging ring that it would not use."""
-        if all(self._locker.pieces(source) is not None for source in self._tiers):
-            self._resize_staging(0)
         self._locker.forget_refusals()
         self.share.locking_ceiling = sys.maxsize
         self._is_in_run = False
         self._traffic = self._traffic._replace(order=self._traffic.streamed, in_order=False)
+        if self.share.planned.passing_bytes:
+            self._plan(traffic_changed=False, idle=True)
+        if all(self._locker.pieces(source) is not None for source in self._tiers):
+            self._resize_staging(0)
+
+    def readings_ahead(self, passing_bytes: int) -> list[read_ahead.Reading]:
+        """From any thread: those that bring an idle model's share into RAM, with so much of its passing part."""
+        readings: list[read_ahead.Reading] = []
+
+        def find() -> None:
+            self.fit_budget()
+            passing = min(passing_bytes, self.share.planned.passing_bytes)
+            readings.extend(
+                self._file_cache.readings(self._choose(self.room(), passing, coming=self._traffic.residents))
+            )
+
+        self._if_idle(find)
+        return readings
 
     def release(self) -> None:
-        self._traffic = Traffic()
+        self._traffic, self._file_cache = Traffic(), FileCache()
         self.fit_budget()
 
     def relieve(self) -> bool:
@@ -239,26 +260,45 @@ class HostMemory:
         """What the budget would let this model lock, and the system does not."""
         room, traffic = self.room(), self._traffic
         streamed = sum(map(locked_size, [*traffic.streamed, *traffic.on_demand])) * self._may_lock
-        return min(streamed, room.budgeted_bytes) - max(0, room.lockable_bytes)
+        return min(streamed, room.budgeted_bytes, self.share.planned.lockable_bytes) - max(0, room.lockable_bytes)
 
     def _plan(self, traffic_changed: bool, idle: bool) -> None:
         room, traffic = self.room(), self._traffic
         by_rank, sent = [*traffic.streamed, *traffic.on_demand], [*traffic.order, *traffic.on_demand]
-        streamed = [Streamed(locked_size(each), each.nbytes - each.private_bytes) for each in by_rank]
-        chosen = choose_tiers(streamed, room.lockable_bytes if self._may_lock else 0, room.ram_bytes)
-        tiers = dict(zip(by_rank, chosen, strict=True))
+        passing_bytes = self.share.planned.passing_bytes * self._is_in_run
+        places = self._choose(room, passing_bytes, coming=traffic.order)
+        tiers = {source: places[source] for source in by_rank}
         changed, self._tiers = traffic_changed or tiers != self._tiers, tiers
         self._locker.want(dict.fromkeys(source for source in sent if tiers.get(source) is Tier.LOCKED))
         staging = room.staging_bytes if any(self._locker.pieces(source) is None for source in sent) else 0
-        changed |= self._resize_staging(min(staging, self._staging_bytes) if idle else staging)
+        changed |= self._resize_staging(min(staging, self.staging_bytes) if idle else staging)
         if self._holds_ram:
             pressure.watch(self)
+        uncached, stale = self._file_cache.follow(places, tiers, sent if self._is_in_run else ())
+        if stale:
+            self._locker.after_unlocking(functools.partial(drop_from_cache, stale))
+        changed, self._uncached = changed or uncached != self._uncached, uncached
         if changed and self._stager is not None:
-            uncached = {source for source in tiers if tiers[source] is Tier.DISK}
             self._stager.follow(traffic.order, tiers, uncached, traffic.in_order)
 
+    def _choose(self, room: Room, passing_bytes: int, coming: Sequence[Source]) -> dict[Source, Tier]:
+        """The kept part is chosen first, so that it is the same during a run and after it."""
+        traffic, lockable_bytes = self._traffic, room.lockable_bytes * self._may_lock
+        sizes = {each: Streamed(None, each.nbytes - each.private_bytes) for each in traffic.residents}
+        streamed = (*traffic.streamed, *traffic.on_demand)
+        sizes = {each: Streamed(locked_size(each), each.nbytes - each.private_bytes) for each in streamed} | sizes
+        kept_bytes = min(room.ram_bytes, self.share.planned.kept_bytes)
+        tiers = dict(zip(sizes, choose_tiers([*sizes.values()], lockable_bytes, kept_bytes), strict=True))
+        if (passing_bytes := min(passing_bytes, room.ram_bytes - kept_bytes)) > 0:
+            wanted = {*streamed, *coming}
+            others = [each for each, tier in tiers.items() if tier is Tier.DISK and each in wanted]
+            lockable_bytes -= sum(locked_size(each) for each, tier in tiers.items() if tier is Tier.LOCKED)
+            chosen = choose_tiers([sizes[each] for each in others], lockable_bytes, passing_bytes)
+            tiers.update(zip(others, chosen, strict=True))
+        return tiers
+
     def _resize_staging(self, nbytes: int) -> bool:
-        if nbytes == self._staging_bytes:
+        if nbytes == self.staging_bytes:
             return False
         if self._stager is not None:
             self._stager.close()

@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
@@ -189,6 +189,16 @@ class Locker:
 
     def finish_locking(self) -> None:
         wait(self._jobs.values())
+
+    def after_unlocking(self, action: Callable[[], None]) -> None:
+        """Run it on a worker, once what is being unlocked now has been. `finish_unlocking` waits for it too."""
+        earlier = [*self._unlocking]
+
+        def run() -> None:
+            wait(earlier)
+            action()
+
+        self._unlocking.append(self._workers.submit(run))
 
     def finish_unlocking(self) -> None:
         wait(self._unlocking)

@@ -26,6 +26,14 @@ class ApplicationRam(NamedTuple):
     wanted_free_bytes: int = 0  # With less available, it starts to drop its own caches.
 
 
+class Planned(NamedTuple):
+    """The limits that a job's plan sets. `planner.job.Share` says what they mean."""
+
+    kept_bytes: int = sys.maxsize
+    passing_bytes: int = 0
+    lockable_bytes: int = sys.maxsize
+
+
 class Room(NamedTuple):
     staging_bytes: int
     lockable_bytes: int  # For streamed weights, beside the staging ring and the private weights.
@@ -51,10 +59,15 @@ class _Steady:
         return self._value
 
 
+_usable_by_all = _Steady()
+
+
 class RamShare:
     def __init__(self, backend: Backend, tally: Tally) -> None:
         self.budget: Size = AUTO
         self.application_ram: Callable[[], ApplicationRam] = ApplicationRam
+        self.planned = Planned()
+        self.total_bytes = system_ram().total
         self.allowed_bytes = 0
         self.locking_ceiling = sys.maxsize  # Lowered when locked RAM has stood in the way of an allocation.
         self._backend = backend
@@ -64,7 +77,7 @@ class RamShare:
     def room(self, model_bytes: int, private_bytes: int) -> Room:
         ram, locked, application = system_ram(), self._tally.nbytes(), self.application_ram()
         for_system, held = headroom(ram.total), locked + private_bytes
-        margin, noise = max(for_system, application.wanted_free_bytes + for_system // 2), for_system // 4
+        margin, noise = _margin(ram, application), for_system // 4
         usable = self._usable(unlocked_available(ram) + held - margin, noise)
         cap = self.budget.resolve(ram.total)
         cap = ram.total if cap is None else cap
@@ -75,11 +88,20 @@ class RamShare:
         lockable = self._locking_limit(ram, known, noise) - (known - locked)
         return Room(
             staging_bytes=staging,
-            lockable_bytes=min(min(allowed - private_bytes, lockable) - staging, self.locking_ceiling),
+            lockable_bytes=min(
+                min(allowed - private_bytes, lockable) - staging, self.locking_ceiling, self.planned.lockable_bytes
+            ),
             budgeted_bytes=cap - private_bytes - staging,
             ram_bytes=usable - private_bytes - staging,
             holds_private=private_bytes + staging <= allowed,
         )
+
+    def of_all_models(self) -> tuple[int, int]:
+        """The RAM that all models' weights may fill together, and how much of it they may lock."""
+        ram, locked, application = system_ram(), locked_by_all_models(), self.application_ram()
+        noise = headroom(ram.total) // 4
+        usable = _usable_by_all(unlocked_available(ram) + locked - _margin(ram, application), noise)
+        return usable, self._locking_limit(ram, locked + application.locked_bytes, noise) - application.locked_bytes
 
     def _locking_limit(self, ram: Ram, known_bytes: int, noise: int) -> int:
         """What our models and the application may lock together. They have `known_bytes` now."""
@@ -90,6 +112,10 @@ class RamShare:
             others = max(0, shared.usage - known_bytes)
             return self._reachable(int(shared.budget * _SHARE_OF_BUDGET) - others, noise)
         return int(ram.total * LOCKABLE_SHARE)
+
+
+def _margin(ram: Ram, application: ApplicationRam) -> int:
+    return max(headroom(ram.total), application.wanted_free_bytes + headroom(ram.total) // 2)
 
 
 def _staging_bytes(whole: int) -> int:

@@ -42,6 +42,7 @@ class Allowance:
         self.budget = Budget()
         self.shared = shared
         self.auto_keep_free = DEFAULT_KEEP_FREE
+        self.planned_bytes = sys.maxsize  # A job's plan may leave the rest of the device to its other models.
         self.is_measured = False
         self._arbiter = arbiter
         self._workload: Hashable = None
@@ -116,7 +117,7 @@ class Allowance:
 
     def allowed(self, tenant: Tenant, pool: int, least_bytes: int) -> int:
         """What the model may hold of the pool. The running model always gets its minimum."""
-        allowed = min(self.cap, self._arbiter.share(tenant, pool), self.shared.left_for(tenant))
+        allowed = min(self.cap, self.planned_bytes, self._arbiter.share(tenant, pool), self.shared.left_for(tenant))
         return max(least_bytes, allowed if self._ceiling is None else min(allowed, self._ceiling))
 
     def cache_is_in_the_way(self, memory: DeviceMemory, growth_bytes: int) -> bool:

@@ -1,0 +1,110 @@
+"""Gives each model of a job its share of VRAM and RAM, and has the later ones read ahead."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..files.file_versions import file_version
+from ..planner.job import Share, Stage, plan_job
+from ..ram import pressure, read_ahead
+from ..ram.locker import locked_size
+from ..ram.share import Planned
+from .engine import Engine
+
+# A ring of so many of the largest weight keeps the link busy.
+_STREAMING_DEPTH = 4
+_FILES_REMEMBERED = 64
+
+
+class Expected(NamedTuple):
+    """A model, and how often the job reads each of its weights. One that is not loaded yet is known by its files."""
+
+    model: Engine | Sequence[Path]
+    passes: int
+
+
+_files_read: dict[object, None] = {}  # Their versions. One that a stock loader keeps is not read again at every job.
+
+
+def share_out(running: Engine, job: Sequence[Expected], next_job: Sequence[Path] = ()) -> None:
+    """`job` starts with the running model, and goes on in the order of use, round to the one before it."""
+    read_ahead.stop()
+    engines = [each.model for each in job if isinstance(each.model, Engine)]
+    ram_bytes, lockable_bytes = running.host.share.of_all_models()
+    staging_bytes = running.host.room().staging_bytes + sum(each.host.staging_bytes for each in engines[1:])
+    stages = [_stage(each, running) for each in job]
+    vram_bytes = {engine.backend.device: engine.arbiter.pool(engine.arbiter.capacity(), 0) for engine in engines}
+    shares = plan_job(stages, vram_bytes, ram_bytes - staging_bytes, lockable_bytes - staging_bytes)
+    for (model, _), stage, share in zip(job, stages, shares, strict=True):
+        if isinstance(model, Engine):
+            _apply(model, stage, share)
+    pressure.look(sparing=running.host)
+
+    area = max(share.passing_bytes for share in shares)
+    spare_bytes = ram_bytes - staging_bytes - area - sum(share.kept_bytes for share in shares)
+    later = [each for each in job[1:] if each.passes] + [Expected(next_job, 1)]
+    # The models may be dropped meanwhile, and must not be kept for this.
+    weakly = [weakref.ref(model) if isinstance(model, Engine) else model for model, _ in later]
+    readings = _readings(weakly, area - shares[0].passing_bytes, spare_bytes)
+    running.steps.after_next_step = functools.partial(read_ahead.start, readings)
+
+
+def leave_unplanned(engine: Engine) -> None:
+    engine.placement.allowance.planned_bytes, engine.host.share.planned = sys.maxsize, Planned()
+
+
+def _stage(expected: Expected, running: Engine) -> Stage:
+    engine, passes = expected
+    if not isinstance(engine, Engine):  # It may never be ours, so it is promised no RAM.
+        nbytes = sum(path.stat().st_size for path in engine if path.exists())
+        return Stage(running.backend.device, nbytes, 0, passes, beside_bytes=running.placement.allowance.keep_free)
+    needs, allowance, host = engine.placement.needs, engine.placement.allowance, engine.host
+    streaming_bytes = needs.fixed_bytes + _STREAMING_DEPTH * needs.scheduled.least_bytes
+    return Stage(
+        device=engine.backend.device,
+        vram_bytes=needs.most_bytes,
+        ram_bytes=sum(locked_size(source) for weight in engine.parameters.large for source in weight.form.sources),
+        passes=passes,
+        streaming_bytes=min(streaming_bytes, needs.most_bytes),
+        beside_bytes=allowance.beside_weights,
+        vram_cap=allowance.cap,
+        lock_cap=host.share.budget.resolve(host.share.total_bytes),
+        priority=host.priority.value,
+    )
+
+
+def _apply(engine: Engine, stage: Stage, share: Share) -> None:
+    """What covers the whole model sets no limit, since patches may yet make it larger."""
+    allowance = engine.placement.allowance
+    allowance.planned_bytes = share.vram_bytes if share.vram_bytes is not None and allowance.is_auto else sys.maxsize
+    kept, lockable = (
+        sys.maxsize if each >= stage.ram_bytes else each for each in (share.kept_bytes, share.lockable_bytes)
+    )
+    engine.host.share.planned = Planned(kept, share.passing_bytes, lockable)
+
+
+def _readings(
+    later: Sequence["weakref.ref[Engine] | Sequence[Path]"], passing_bytes: int, spare_bytes: int
+) -> Iterator[read_ahead.Reading]:
+    """A file is read only if it fits whole, since nothing says yet which part of it will be kept."""
+    for model in later:
+        if isinstance(model, weakref.ref):
+            hosts = [engine.host for engine in [model()] if engine is not None]
+            readings = [reading for host in hosts for reading in host.readings_ahead(passing_bytes)]
+            passing_bytes -= sum(host.share.planned.passing_bytes for host in hosts)
+            del hosts
+            yield from readings
+            continue
+        for path in model:
+            if file_version(path) not in _files_read and (nbytes := path.stat().st_size) <= spare_bytes:
+                spare_bytes -= nbytes
+                yield read_ahead.of_file(path, _note_read)
+
+
+def _note_read(path: Path) -> None:
+    _files_read[file_version(path)] = None
+    if len(_files_read) > _FILES_REMEMBERED:
+        del _files_read[next(iter(_files_read))]

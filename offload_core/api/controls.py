@@ -44,6 +44,7 @@ class Controls:
         )
         self.arbiter, self.insight = engine.arbiter, handle._insight
         self.step, self.awaiting_turn = self._steps.traced, self._turn.awaited
+        self.run, self.keeping_its_memory = self._steps.run, self._turn.kept_busy
         self.require_unchanged_files = engine.parameters.require_unchanged_files
 
     @property
@@ -62,6 +63,10 @@ class Controls:
     @property
     def least_bytes(self) -> int:
         return self._placement.needs.least_bytes
+
+    @property
+    def most_bytes(self) -> int:
+        return self._placement.needs.most_bytes
 
     @property
     def is_in_step(self) -> bool:
@@ -113,7 +118,7 @@ class Controls:
 
     def wanted_bytes(self, budget: Budget) -> int:
         """How much more the model would take under this budget than it holds and low-priority models can give."""
-        footprint = min(budget.cap(self.arbiter), self._placement.needs.most_bytes)
+        footprint = min(budget.cap(self.arbiter), self.most_bytes)
         return footprint - self.held_bytes - self.arbiter.held_at(Priority.low, beside=self._placement.tenant)
 
     def configure(

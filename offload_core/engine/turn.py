@@ -41,6 +41,17 @@ class Turn:
         finally:
             self._scopes.remove(scope)
 
+    @contextlib.contextmanager
+    def kept_busy(self) -> Iterator[None]:
+        """Other models leave this one's memory alone, between its steps too. Any thread may still take the turn."""
+        with self.awaited():
+            self._depth += 1
+        try:
+            yield
+        finally:
+            with self.awaited():
+                self._depth -= 1
+
     def awaited(self) -> contextlib.AbstractContextManager[bool]:
         """Waits for as long as another thread has it."""
         return self._holding(lambda: self._acquire(gives_up=False))

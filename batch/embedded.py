@@ -16,6 +16,7 @@ from typing import Any
 
 _PACK = Path(__file__).resolve().parents[1]
 _HAS_ACCELERATOR = "import torch; raise SystemExit(not torch.accelerator.is_available())"
+_OUR_HANDLER = "SpillwayPromptHandler"  # By name, since ComfyUI imports its own copy of the pack.
 _CLIENT = "spillway-batch"
 _SECONDS_BETWEEN_LOOKS = 1.0
 
@@ -76,6 +77,10 @@ class Embedded:
 
         job, queue = str(uuid.uuid4()), self._server.prompt_queue
         self._server.node_replace_manager.apply_replacements(prompt)
+        # Other packs' handlers expect a page, and some would change a row's seed or text.
+        for handler in self._server.on_prompt_handlers:
+            if type(handler).__name__ == _OUR_HANDLER:
+                prompt = handler({"prompt": prompt, "prompt_id": job})["prompt"]
         is_valid, error, outputs, node_errors = await execution.validate_prompt(job, prompt, None)
         # With one good output ComfyUI would go on without the others.
         if node_errors or not is_valid:

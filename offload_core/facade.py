@@ -6,18 +6,20 @@ from .api.controls import Controls, Stored
 from .api.marking import look_up_on_cpu
 from .api.offloading import offload
 from .backends import backend_for, resolve_device
+from .base.cache_folder import CACHE_VARIABLE, cache_folder
 from .base.errors import CheckpointError
 from .base.layout import Layout, is_plain, plain_parts, with_parts
 from .base.names import named_modules, plain_name
 from .base.overrides import NotCopied, Override, PlainState
 from .base.priority import Priority
 from .base.scope import Scope
-from .base.sizes import AUTO, FORMS, GIB, MIB, Size, format_size
+from .base.sizes import AUTO, FORMS, GIB, MIB, Size, format_size, parse_size
 from .base.subclassing import mark_as_parameter
 from .base.system_ram import fits_in_ram, system_ram
 from .base.watched import mend_broken_parameters, set_data
 from .encodings import cache_listing
 from .encodings.base import Encoding, Product, ReadRows
+from .encodings.cache import LIMIT_VARIABLE as CACHE_LIMIT_VARIABLE
 from .encodings.cache import CacheBusyError
 from .encodings.choices import ENCODINGS, UNENCODED, Choice, encoding_named
 from .encodings.eight_bit import eight_bit_for

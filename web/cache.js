@@ -1,5 +1,6 @@
 import { button, element } from "./dom.js";
 import { size } from "./format.js";
+import { settingRow } from "./settings.js";
 
 function row({ label, nbytes, last_used, in_use }) {
   const used = last_used ? `last used ${new Date(last_used * 1000).toLocaleDateString()}` : "";
@@ -31,5 +32,6 @@ export function cacheSection(call) {
       show("cache/clear", (total) => `${total} is in use, and stays. To clear that too, free ComfyUI's node cache.`),
     ),
   );
-  return element("section", { class: "spillway-cache" }, element("h3", {}, "Cache"), actions, summary, list);
+  const settings = ["cache_folder", "cache_limit"].map(settingRow);
+  return element("section", { class: "spillway-cache" }, element("h3", {}, "Cache"), ...settings, actions, summary, list);
 }

@@ -17,7 +17,7 @@ export function rate(bytesPerSecond) {
   return `${(bytesPerSecond / 1e9).toFixed(1)} GB/s`;
 }
 
-const KINDS = { model: "Model", clip: "Text encoder", vae: "VAE" };
+const KINDS = { model: "Model", clip: "Text encoder", vae: "VAE", side: "Side model" };
 
 export function kindName(kind) {
   return KINDS[kind];

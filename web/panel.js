@@ -5,6 +5,7 @@ import { cacheSection } from "./cache.js";
 import { element, Part } from "./dom.js";
 import { ModelCard } from "./model_card.js";
 import { post } from "./server.js";
+import { followSettings, refreshSettings, settingRow } from "./settings.js";
 
 function emptyState() {
   return element(
@@ -14,12 +15,24 @@ function emptyState() {
     element(
       "ol",
       {},
-      element("li", {}, "Double-click the canvas and add Load With Offload in place of your model's loader."),
-      element("li", {}, "Or keep the loader, and put Set VRAM Budget after it."),
+      element("li", {}, "Turn on Use Spillway for all models, above."),
+      element("li", {}, "Or choose the models: put Set VRAM Budget after a loader, or use Load With Offload."),
       element("li", {}, "Run the workflow with this tab open."),
     ),
-    element("p", {}, "Templates has four examples, under this pack's name."),
+    element("p", {}, "Templates has examples, under this pack's name."),
   );
+}
+
+/** The models that the setting for all models did not take. */
+function leftToComfyUI(models) {
+  const row = ({ name, reason }) =>
+    element(
+      "li",
+      {},
+      element("span", { class: "spillway-name" }, name),
+      element("span", { class: "spillway-muted spillway-name" }, reason),
+    );
+  return models.length ? [element("h3", {}, "Left to ComfyUI"), element("ul", {}, ...models.map(row))] : [];
 }
 
 /** The sidebar tab. The server sends updates only while it can be seen. */
@@ -29,6 +42,8 @@ export class Panel {
   );
   #empty = emptyState();
   #models = element("div", { class: "spillway-models" });
+  #left = new Part("spillway-left", leftToComfyUI);
+  #problems = new Part("spillway-problems", (lines) => lines.map((line) => element("p", { role: "alert" }, line)));
   #cards = new Map();
   #isOnScreen = false;
   #wasWatching = false;
@@ -38,7 +53,9 @@ export class Panel {
     this.#empty.hidden = true;
     const cache = cacheSection((route) => this.#call(route));
     const title = element("h2", {}, "Spillway");
-    this.root = element("div", { class: "spillway-panel" }, title, this.#pools.root, this.#empty, this.#models, cache);
+    const top = [title, this.#problems.root, settingRow("all_models"), this.#pools.root];
+    this.root = element("div", { class: "spillway-panel" }, ...top, this.#empty, this.#models, this.#left.root, cache);
+    followSettings(({ problems }) => this.#problems.show(problems));
     api.addEventListener("spillway.snapshot", (event) => this.#show(event.detail));
     // The first message on a new socket, and so also after the server has restarted.
     api.addEventListener("feature_flags", () => this.#watch());
@@ -60,6 +77,7 @@ export class Panel {
       const watching = this.#isOnScreen && !document.hidden;
       if (!api.clientId || !(watching || this.#wasWatching)) return;
       this.#wasWatching = watching;
+      if (watching) refreshSettings();
       const snapshot = await this.#call("watch", { client_id: api.clientId, watching });
       if (watching && snapshot) this.#show(snapshot);
     }).catch(console.error);
@@ -78,7 +96,8 @@ export class Panel {
     if (snapshot) this.#show(snapshot);
   }
 
-  #show({ pools, models }) {
+  #show({ pools, models, left_to_comfyui }) {
+    this.#left.show(left_to_comfyui);
     this.#pools.show({ pools, models: models.map(({ id, name, kind }) => ({ id, name, kind })) });
     this.#empty.hidden = models.length > 0;
     // Ids start again with the server, so they alone do not tell that a card is still the same model's.

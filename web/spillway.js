@@ -3,9 +3,11 @@ import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
 import { addOutcome, listenForOutcomes } from "./outcomes.js";
 import { Panel } from "./panel.js";
+import { dialogSettings } from "./settings.js";
 
 app.registerExtension({
   name: "Spillway",
+  settings: dialogSettings(),
 
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("spillway.css", import.meta.url) }));

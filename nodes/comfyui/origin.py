@@ -4,15 +4,39 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any, NamedTuple
 
+import comfy.sd
 import torch
+from comfy.model_patcher import ModelPatcher
 
 from ...offload_core.facade import Choice, Override, encoding_named, marlin_product, marlin_product_in_bf16
+
+# The types of link that carry a side model: any but a diffusion model, a text encoder or a VAE.
+SIDE_TYPES = (
+    *("CONTROL_NET", "MODEL_PATCH", "CLIP_VISION", "UPSCALE_MODEL", "LATENT_UPSCALE_MODEL", "AUDIO_ENCODER"),
+    *("STYLE_MODEL", "GLIGEN", "BACKGROUND_REMOVAL", "INTERP_MODEL", "OPTICAL_FLOW", "MOGE_MODEL", "DA3_MODEL"),
+)
+MODEL_TYPES = ("MODEL", "CLIP", "VAE", *SIDE_TYPES)
+
+
+def patchers_in(owner: Any) -> dict[str, Any]:
+    """By attribute. ComfyUI manages a model's memory through its patcher, wherever that is kept."""
+    return {name: each for name, each in getattr(owner, "__dict__", {}).items() if isinstance(each, ModelPatcher)}
 
 
 class Kind(Enum):
     MODEL = "model"
     CLIP = "clip"
     VAE = "vae"
+    SIDE = "side"
+
+    @classmethod
+    def of(cls, owner: Any) -> "Kind | None":
+        """None for what is no model that ComfyUI manages."""
+        if isinstance(owner, ModelPatcher):
+            return cls.MODEL if hasattr(owner.model, "diffusion_model") else cls.SIDE
+        if isinstance(owner, comfy.sd.CLIP | comfy.sd.VAE):
+            return cls.CLIP if isinstance(owner, comfy.sd.CLIP) else cls.VAE
+        return cls.SIDE if len(patchers_in(owner)) == 1 else None
 
     def network_of(self, model: torch.nn.Module) -> torch.nn.Module:
         return model.get_submodule("diffusion_model" if self is Kind.MODEL else "")
@@ -23,7 +47,9 @@ class Kind(Enum):
         return choice._replace(product=marlin_product_in_bf16) if is_in_float32 else choice
 
     def patcher_of(self, owner: Any) -> Any:
-        return owner if self is Kind.MODEL else owner.patcher
+        if isinstance(owner, ModelPatcher):
+            return owner
+        return next(iter(patchers_in(owner).values())) if self is Kind.SIDE else owner.patcher
 
 
 class Origin(NamedTuple):
@@ -36,4 +62,5 @@ class Origin(NamedTuple):
     is_adopted: bool = False  # Stock patchers share its module.
     paths: tuple[str, ...] = ()  # Files in which an adopted model's weights may be found.
     quantized_to: str | None = None  # The `weights` with which our loader has replaced the module's own.
+    enclose_forward: Callable[[torch.nn.Module], Override] | None = None  # Goes around the engine's own.
     is_gguf: bool = False  # It is cast and patched as by ComfyUI-GGUF, whose own it is if it is adopted.

@@ -43,6 +43,10 @@ class Settings:
     weights: str = UNENCODED
     compute: Compute = Compute.AS_STOCK
 
+    @property
+    def is_converted(self) -> bool:
+        return self.weights != UNENCODED or self.compute is not Compute.AS_STOCK
+
 
 class HasSettings:
     """A mixin for patchers. The settings are an attachment, since clones copy those and no other attributes."""

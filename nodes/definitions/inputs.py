@@ -9,10 +9,11 @@ from ...offload_core.facade import ENCODINGS, UNENCODED, file_version, is_gguf, 
 from ..comfyui.devices import DEFAULT_DEVICE, device_choices
 from ..comfyui.gguf.tensors import gguf_files_in
 from ..comfyui.loading.files import NOT_A_CHECKPOINT, joined
+from ..comfyui.origin import MODEL_TYPES
 from ..comfyui.running.model import times_spoilt
 from ..comfyui.settings import Compute
 
-ANY_MODEL = io.MatchType.Template("model", [io.Model, io.Clip, io.Vae])
+ANY_MODEL = io.MatchType.Template("model", [io.Custom(name) for name in MODEL_TYPES])
 
 _GGUF_FOLDERS = ("diffusion_models", "text_encoders")
 
@@ -31,7 +32,8 @@ def model_names(folder: str) -> list[str]:
 
 
 def model_input() -> io.MatchType.Input:
-    return io.MatchType.Input("model", ANY_MODEL, tooltip="A MODEL, CLIP or VAE, from a Spillway or stock loader.")
+    tooltip = "A MODEL, CLIP, VAE, ControlNet, CLIP vision model, model patch or upscaler, from any loader."
+    return io.MatchType.Input("model", ANY_MODEL, tooltip=tooltip)
 
 
 def file_input(input_id: str, folder: str, tooltip: str) -> io.Combo.Input:

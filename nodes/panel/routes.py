@@ -1,25 +1,27 @@
-"""The HTTP routes. All that the panel calls are POST, and none takes a path."""
+"""The HTTP routes. All that the panel calls are POST."""
 
 import asyncio
 import functools
+import ipaddress
 from typing import Any, TypeVar
 
 from aiohttp import web
-from server import PromptServer
 
-from ...offload_core.facade import CacheBusyError, cache_listing
+from ...offload_core.facade import CACHE_VARIABLE, CacheBusyError, cache_listing
 from ..comfyui.running.model import offloaded_models
 from ..comfyui.running.runs import after_each_run
 from ..comfyui.settings import Memory
+from ..preferences import Preferences
 from .feed import Feed
 from .outcomes import send_outcome
-from .snapshot import snapshot, status_of
+from .snapshot import left_to_comfyui, snapshot, status_of
 
 Value = TypeVar("Value")
 
 
 async def status(request: web.Request) -> web.Response:
-    return web.json_response({"models": [status_of(each, each.handle.report()) for each in offloaded_models()]})
+    models = [status_of(each, each.handle.report()) for each in offloaded_models()]
+    return web.json_response({"models": models, "left_to_comfyui": left_to_comfyui()})
 
 
 async def watch(feed: Feed, request: web.Request) -> web.Response:
@@ -56,6 +58,26 @@ async def clear_cache(request: web.Request) -> web.Response:
     return await list_cache(request)
 
 
+async def list_settings(preferences: Preferences, request: web.Request) -> web.Response:
+    return web.json_response(preferences.shown())
+
+
+async def change_setting(server: Any, preferences: Preferences, request: web.Request) -> web.Response:
+    name = await _field(request, "name", str)
+    value = await _field(request, "value", bool if name == "all_models" else str)
+    if name == "cache_folder" and not _is_from_this_computer(request):
+        raise web.HTTPForbidden(text=f"Choose the folder on the computer that runs ComfyUI, or set {CACHE_VARIABLE}.")
+    if name == "cache_folder" and server.prompt_queue.get_tasks_remaining():
+        raise web.HTTPConflict(text="A job may be writing to the cache. Change its folder once the queue is empty.")
+    try:
+        await asyncio.to_thread(preferences.change, name, value)
+    except ValueError as error:
+        raise web.HTTPBadRequest(text=str(error)) from None
+    except OSError as error:
+        raise web.HTTPInternalServerError(text=f"The setting could not be saved: {error.strerror}.") from None
+    return await list_settings(preferences, request)
+
+
 async def _field(request: web.Request, name: str, kind: type[Value]) -> Value:
     try:
         value: Any = (await request.json())[name]
@@ -66,13 +88,16 @@ async def _field(request: web.Request, name: str, kind: type[Value]) -> Value:
     return value
 
 
-def add_routes() -> None:
-    # A program that embeds ComfyUI may load the nodes with no server.
-    server = getattr(PromptServer, "instance", None)
-    if server is not None:
-        server.routes.get("/spillway/status")(status)
-        server.routes.post("/spillway/watch")(functools.partial(watch, Feed(server)))
-        server.routes.post("/spillway/free")(free)
-        server.routes.post("/spillway/cache/list")(list_cache)
-        server.routes.post("/spillway/cache/clear")(clear_cache)
-        after_each_run.append(functools.partial(send_outcome, server))
+def _is_from_this_computer(request: web.Request) -> bool:
+    return request.remote is not None and ipaddress.ip_address(request.remote).is_loopback
+
+
+def add_routes(server: Any, preferences: Preferences) -> None:
+    server.routes.get("/spillway/status")(status)
+    server.routes.post("/spillway/watch")(functools.partial(watch, Feed(server)))
+    server.routes.post("/spillway/free")(free)
+    server.routes.post("/spillway/cache/list")(list_cache)
+    server.routes.post("/spillway/cache/clear")(clear_cache)
+    server.routes.post("/spillway/settings/list")(functools.partial(list_settings, preferences))
+    server.routes.post("/spillway/settings/change")(functools.partial(change_setting, server, preferences))
+    after_each_run.append(functools.partial(send_outcome, server))

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from ...offload_core.facade import Outlook, Report, verdict
+from ..comfyui.all_models.taking import left_alone
 from ..comfyui.running.model import OffloadedModel, offloaded_models
 from ..comfyui.running.overview import pools
 
@@ -15,7 +16,15 @@ def status_of(model: OffloadedModel, report: Report) -> dict[str, Any]:
 def snapshot() -> dict[str, Any]:
     # In the order of loading, so that nothing moves under the pointer when another model runs.
     reports = [(model, model.handle.report()) for model in sorted(offloaded_models(), key=lambda model: model.id)]
-    return {"pools": [pool._asdict() for pool in pools(reports)], "models": [_model(*each) for each in reports]}
+    return {
+        "pools": [pool._asdict() for pool in pools(reports)],
+        "models": [_model(*each) for each in reports],
+        "left_to_comfyui": left_to_comfyui(),
+    }
+
+
+def left_to_comfyui() -> list[dict[str, str]]:
+    return [{"name": name, "reason": reason} for name, reason in left_alone()]
 
 
 def _model(model: OffloadedModel, report: Report) -> dict[str, Any]:

@@ -33,6 +33,7 @@ from .quantizing import quantize_model
 Options = Mapping[str, Any]
 
 _HOST = torch.device("cpu")
+_PARTS = (Kind.MODEL, Kind.CLIP, Kind.VAE)
 # Stock fills missing layers with zeros. Some files do lack a part, such as a vision tower, but never most.
 _MOST_MISSING = 0.5
 
@@ -118,7 +119,7 @@ def load_checkpoint_with_offload(
     embeddings: Any = None,
     options: Options | None = None,
     clip_options: Options | None = None,
-    parts: Collection[Kind] = tuple(Kind),
+    parts: Collection[Kind] = _PARTS,
     compute: Compute = Compute.AS_STOCK,
 ) -> tuple[Any, Any, Any]:
     """As in stock, a part that the file lacks is None, or a VAE that refuses to run."""
@@ -126,7 +127,7 @@ def load_checkpoint_with_offload(
     with blaming(path, "a checkpoint", checkpoint.tensors), loading_without_copies():
         loaded = comfy.sd.load_state_dict_guess_config(
             checkpoint.tensors,
-            **{f"output_{kind.value}": kind in parts for kind in Kind},
+            **{f"output_{kind.value}": kind in parts for kind in _PARTS},
             embedding_directory=embeddings,
             model_options=_placed(options, device),
             te_model_options=_placed(clip_options, device),

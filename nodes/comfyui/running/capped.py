@@ -43,8 +43,7 @@ def _has_its_own_format(op: torch.nn.Module) -> bool:
 
 
 def require_can_hold(settings: Settings, patcher: Any, node_name: str) -> None:
-    is_converted = settings.weights != Settings.weights or settings.compute is not Settings.compute
-    if settings.budget.ram != AUTO or settings.priority is not Priority.normal or is_converted:
+    if settings.budget.ram != AUTO or settings.priority is not Priority.normal or settings.is_converted:
         raise ValueError(
             f"{node_name}: this model's own pack ({type(patcher).__name__}) moves its weights, so `ram` must be auto, "
             "`priority` normal, and `weights` and `compute` unchanged. `vram`, `keep_free` and `after_use` work."

@@ -1,5 +1,6 @@
 """A ComfyUI model while the engine has it. It lives on the module, which all clones share, stock ones too."""
 
+import dataclasses
 import itertools
 import threading
 import weakref
@@ -10,6 +11,7 @@ import comfy.model_management
 import torch
 
 from ....offload_core.facade import (
+    AUTO,
     MIB,
     PURE_LAYERS_FROM,
     UNENCODED,
@@ -18,6 +20,8 @@ from ....offload_core.facade import (
     Controls,
     Conversion,
     NotCopied,
+    Override,
+    Size,
     eight_bit_for,
     offload,
     plain_name,
@@ -30,7 +34,7 @@ from ..patches.quantized import one_scale, rows_of_quantized
 from ..patches.recipes import RecipeBook
 from ..progress import watched_by_comfyui
 from ..reloading import reloading_if_a_file_changed
-from ..settings import Compute, Memory, Settings
+from ..settings import AfterUse, Compute, Memory, Settings
 from .neighbours import SetAside, listed_clones, unload_clones
 from .stock_files import StockFiles
 from .stock_state import (
@@ -84,8 +88,13 @@ class OffloadedModel(NotCopied):
         self.kind, self.name = origin.kind, origin.name
         self.unload_was_put_off = self.is_swapping_clones = self._is_spoilt = self._is_hooked = False
         self.neighbours: SetAside | None = None  # For the length of a run.
+        self.companions: list[OffloadedModel] = []  # The side models of a sampler's run.
+        self.patch_models: list[OffloadedModel] = []  # Those of them that run inside its steps.
+        self.share_bytes: int | None = None  # What `vram = auto` gives a side model at most.
+        self._enclosing: Override | None = None
         self.asked_to_free: set[Memory] = set()
         self.origin = origin
+        self.after_use = AfterUse.KEEP  # Of the clone that was loaded last.
         self._recipes_are_for: object = None
         self._patches_id: object = None
         self._converted_for: object = None
@@ -131,7 +140,7 @@ class OffloadedModel(NotCopied):
             undo_object_patches(model, self._object_patches_backup)
         # Stock has then moved the buffers to where it wants them.
         buffers = [(each._buffers, dict(each._buffers)) for each in model.modules() if stock_has_loaded]
-        self.handle.release()
+        self._stop_engine()
         for own, as_loaded in buffers:
             own.update(as_loaded)
         keep_values_in(self._backup)
@@ -172,7 +181,7 @@ class OffloadedModel(NotCopied):
             torch.empty(0, device=device)  # One that does not exist fails here, with the model still whole.
             unload_clones(patcher)
             patcher.unpatch_model(unpatch_weights=False)
-            self.handle.release()
+            self._stop_engine()
             self._start_engine(patcher)
 
     def load(self, patcher: Any, settings: Settings) -> None:
@@ -183,10 +192,13 @@ class OffloadedModel(NotCopied):
         # Some model patches run a VAE inside the forward, and then load again whatever was loaded.
         if self.controls.is_in_step and patcher.patches_uuid == self._patches_id:
             return
+        self.after_use = settings.after_use
         self._use_patches(patcher)
         patcher.model.current_weight_patches_uuid = self._claim
         ask_for = None if self.neighbours is None else self.neighbours.free_vram
         budget = flags.within_flags(settings.budget, self.controls.least_bytes)
+        if budget.vram == AUTO and self.share_bytes is not None and self.share_bytes < self.controls.most_bytes:
+            budget = dataclasses.replace(budget, vram=Size(max(self.share_bytes, self.controls.least_bytes)))
         self.controls.load(budget, settings.priority, flags.reserved_vram(), ask_for)
 
     def rest(self) -> None:
@@ -265,7 +277,13 @@ class OffloadedModel(NotCopied):
             if held_model(model) is not self:
                 self.handle.release()
             raise
+        self._enclosing = self.origin.enclose_forward(model) if self.origin.enclose_forward else None
         self.rest()
+
+    def _stop_engine(self) -> None:
+        if self._enclosing is not None:
+            self._enclosing.remove()
+        self.handle.release()
 
     def _leave_module(self, model: torch.nn.Module, for_stock: bool) -> None:
         for override in reversed(self._overrides):

@@ -12,8 +12,9 @@ class SetAside:
     copy in RAM. The arbiter takes just what is needed from our models, and `free_vram` from the dynamic ones.
     """
 
-    def __init__(self, patcher: Any) -> None:
-        listed = comfy.model_management.current_loaded_models
+    def __init__(self, patcher: Any, is_companion: bool = False) -> None:
+        """A companion is loaded along with a model that has set the others aside already."""
+        listed = [] if is_companion else comfy.model_management.current_loaded_models
         self.are_back = False
         self._device = patcher.load_device
         # An entry holds its patcher weakly, and off the list nothing would notice that go.
@@ -39,10 +40,14 @@ class SetAside:
                 nbytes -= entry.model.partially_unload(entry.model.offload_device, nbytes)
 
 
+def control_models(conds: Any) -> list[Any]:
+    controls = [cond["control"] for group in conds.values() for cond in group if cond.get("control") is not None]
+    return list(dict.fromkeys(model for control in controls for model in control.get_models()))
+
+
 def make_room_for_controls(patcher: Any, conds: Any, activation_bytes: int) -> None:
-    """ComfyUI loads ControlNets along with our model, and sizes their loaded part by what is free just then."""
-    controls = {cond["control"] for group in conds.values() for cond in group if cond.get("control") is not None}
-    models = {model for control in controls for model in control.get_models() if not model.is_dynamic()}
+    """ComfyUI loads stock ControlNets along with our model, and sizes their loaded part by what is free just then."""
+    models = [model for model in control_models(conds) if not _gives_way(model)]
     if unloaded := sum(model.model_size() - model.loaded_size() for model in models):
         manager = comfy.model_management
         needed = unloaded + max(manager.minimum_inference_memory(), activation_bytes + manager.extra_reserved_memory())
@@ -68,4 +73,8 @@ def _can_wait(entry: Any, patcher: Any) -> bool:
     other = entry.model
     if other is None or entry.device != patcher.load_device or _is_clone(entry, patcher):
         return False
-    return hasattr(type(other), "offloaded") or bool(other.is_dynamic())
+    return _gives_way(other)
+
+
+def _gives_way(patcher: Any) -> bool:
+    return hasattr(type(patcher), "offloaded") or bool(patcher.is_dynamic())

@@ -3,6 +3,7 @@
 Newer ComfyUI versions add arguments, so every override takes and forwards what it does not know.
 """
 
+import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +14,7 @@ from comfy.patcher_extension import CallbacksMP
 from comfy.quant_ops import QuantizedTensor
 
 from ....offload_core.facade import EncodedWeight, arbiter_for, resolve_device, with_parts
-from ..origin import Origin
+from ..origin import Kind, Origin
 from ..reloading import reloading_if_a_file_changed
 from ..settings import HasSettings
 from .model import OffloadedModel, held_model
@@ -94,10 +95,13 @@ class SpillwayPatcher(HasSettings, ModelPatcher):
         with arbiter.lock:  # Memory that another thread frees between the two readings would be in neither.
             return super().get_free_memory(device, *args, **kwargs) + arbiter.held_bytes()
 
-    def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
+    def partially_load(self, device_to: torch.device, extra_memory: float = math.inf, *args: Any, **kwargs: Any) -> int:
         offloaded = self.offloaded
         offloaded.follow_device(self)
         held = offloaded.controls.held_bytes
+        if self.origin.kind is Kind.SIDE and not offloaded.is_running:
+            # Only ComfyUI knows what the node expects its activations to take, and has left that out of its offer.
+            offloaded.share_bytes = int(min(self.loaded_size() + extra_memory, offloaded.controls.most_bytes))
         with self.use_ejected(skip_and_inject_on_exit_only=True):
             self.unpatch_model(unpatch_weights=False)
             self.patch_model(load_weights=False)

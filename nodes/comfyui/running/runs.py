@@ -11,7 +11,7 @@ import torch
 from ....offload_core.facade import Override, format_size
 from ..progress import watched_by_comfyui
 from ..reloading import reloading_if_a_file_changed
-from ..settings import Memory
+from ..settings import AfterUse, Memory
 from .capped import Capped
 from .model import OffloadedModel, held_model
 from .neighbours import SetAside, unload_clones
@@ -25,10 +25,11 @@ after_each_run: list[Callable[[OffloadedModel], None]] = []
 
 
 @contextlib.contextmanager
-def running(patcher: Any, workload: Hashable, activation_bytes: int) -> Iterator[None]:
+def running(patcher: Any, workload: Hashable, activation_bytes: int, is_companion: bool = False) -> Iterator[None]:
     """`workload` is what the activations mostly depend on. Their estimate stands until a step has measured them."""
     if isinstance(patcher, SpillwayPatcher):
-        with reloading_if_a_file_changed(patcher.origin.is_adopted), _on_engine(patcher, workload, activation_bytes):
+        run = _on_engine(patcher, workload, activation_bytes, is_companion)
+        with reloading_if_a_file_changed(patcher.origin.is_adopted), run:
             yield
         return
     try:
@@ -39,28 +40,34 @@ def running(patcher: Any, workload: Hashable, activation_bytes: int) -> Iterator
 
 
 @contextlib.contextmanager
-def _on_engine(patcher: SpillwayPatcher, workload: Hashable, activation_bytes: int) -> Iterator[None]:
+def _on_engine(
+    patcher: SpillwayPatcher, workload: Hashable, activation_bytes: int, is_companion: bool
+) -> Iterator[None]:
     offloaded = patcher.offloaded
     if offloaded.is_running:
         yield
         return
     offloaded.follow_device(patcher)
-    offloaded.neighbours = neighbours = SetAside(patcher)
+    offloaded.neighbours = neighbours = SetAside(patcher, is_companion)
     try:
         with offloaded.handle.run(watched_by_comfyui(), workload, activation_bytes):
             yield
-        _tell_listeners(offloaded)
+        tell_listeners(offloaded)
     finally:
         offloaded.neighbours = None
         neighbours.put_back()
-        offloaded.asked_to_free |= patcher.settings.after_use.frees
-        if offloaded.unload_was_put_off:
-            offloaded.asked_to_free.add(Memory.VRAM)
-        offloaded.rest()
-        offloaded.free_as_asked()
+        put_to_rest(offloaded, patcher.settings.after_use)
 
 
-def _tell_listeners(offloaded: OffloadedModel) -> None:
+def put_to_rest(offloaded: OffloadedModel, after_use: AfterUse) -> None:
+    offloaded.asked_to_free |= after_use.frees
+    if offloaded.unload_was_put_off:
+        offloaded.asked_to_free.add(Memory.VRAM)
+    offloaded.rest()
+    offloaded.free_as_asked()
+
+
+def tell_listeners(offloaded: OffloadedModel) -> None:
     for listener in after_each_run:
         try:
             listener(offloaded)
@@ -76,7 +83,7 @@ def retrying(offloaded: OffloadedModel, attempt: Callable[[], Result]) -> Result
         except Exception as error:
             if offloaded.controls.is_in_step or not comfy.model_management.is_oom(error):
                 raise
-            if not offloaded.controls.give_way():
+            if not any(each.controls.give_way() for each in (offloaded, *offloaded.companions)):
                 report = offloaded.handle.report()
                 minimum = format_size(report.minimum_bytes, round_up=True)
                 raise torch.OutOfMemoryError(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from comfy.patcher_extension import WrappersMP
 
+from .companions import running_beside
 from .conds import conds_on_device
 from .model import held_model
 from .neighbours import make_room_for_controls
@@ -38,7 +39,10 @@ def _sample_as_one_run(executor: Any, noise: torch.Tensor, *args: Any, **kwargs:
     workload = batched_shape, tuple(tuple(sorted(cond)) for group in guider.conds.values() for cond in group)
     activation_bytes = int(patcher.memory_required(batched_shape))
     try:
-        with running(patcher, workload, activation_bytes):
+        with (
+            running(patcher, workload, activation_bytes),
+            running_beside(patcher, guider.conds, workload, activation_bytes),
+        ):
             make_room_for_controls(patcher, guider.conds, activation_bytes)
             return executor(noise, *args, **kwargs)
     finally:
@@ -58,7 +62,9 @@ def _send_conds_once(executor: Any, guider: Any, *args: Any, **kwargs: Any) -> A
 def _apply_as_one_step(executor: Any, *args: Any, **kwargs: Any) -> Any:
     """The network's own forward opens a step too, but a model patch may have replaced it."""
     offloaded = held_model(executor.class_obj)  # A guider may run a second, stock model under our model's wrappers.
-    with offloaded.controls.step() if offloaded else contextlib.nullcontext():
+    with contextlib.ExitStack() as steps:
+        for model in (*offloaded.patch_models, offloaded) if offloaded else ():
+            steps.enter_context(model.controls.step())
         return executor(*args, **kwargs)
 
 

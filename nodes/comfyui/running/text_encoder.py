@@ -34,11 +34,17 @@ def override_encoder_methods(model: torch.nn.Module, dynamic: bool) -> list[Over
     if hasattr(model, "generate"):
         overrides.append(StepMethod(model, "generate", traced=False))
     uses = Counter(id(each) for module in model.modules() for each in module._parameters.values())
-    for op in (op for op in model.modules() if isinstance(op, torch.nn.Embedding) and op.max_norm is None):
-        if op.num_embeddings >= _FEWEST_TOKENS:
-            if uses[id(op.weight)] == 1:  # A tied table is read whole by its other layer.
-                gather_before_forward(look_up_on_cpu(op), _rows)
-        elif dynamic and hasattr(op, "comfy_cast_weights") and op.weight.nbytes > LARGEST_PRELOADED_OP:
+    for op in _tables(model):
+        # A tied table is read whole by its other layer.
+        if op.num_embeddings >= _FEWEST_TOKENS and uses[id(op.weight)] == 1:
+            gather_before_forward(look_up_on_cpu(op), _rows)
+    return overrides + override_small_tables(model, dynamic)
+
+
+def override_small_tables(model: torch.nn.Module, dynamic: bool) -> list[Override]:
+    overrides: list[Override] = []
+    for op in (op for op in _tables(model) if op.num_embeddings < _FEWEST_TOKENS):
+        if dynamic and hasattr(op, "comfy_cast_weights") and op.weight.nbytes > LARGEST_PRELOADED_OP:
             model_dtype = getattr(op, "weight_comfy_model_dtype", None)
             if type(op.weight) is torch.nn.Parameter and model_dtype not in (None, op.weight.dtype):
                 overrides.append(_LookUpAndCast(op, "forward_comfy_cast_weights"))
@@ -90,6 +96,10 @@ class _LookUpAndCast(CastsItself):
 
     def __call__(self, indices: torch.Tensor, out_dtype: torch.dtype | None = None) -> Any:
         return self.call_original((indices,), {}).to(self.module.weight_comfy_model_dtype).to(dtype=out_dtype)
+
+
+def _tables(model: torch.nn.Module) -> list[torch.nn.Embedding]:
+    return [op for op in model.modules() if isinstance(op, torch.nn.Embedding) and op.max_norm is None]
 
 
 def _embedded(tokens: Any) -> list[dict[str, Any]]:

@@ -1,0 +1,1 @@
+"""The switch that puts every model of a queued job on Spillway."""

@@ -1,0 +1,22 @@
+"""What Spillway does with each job as it is queued, by the server or by a batch."""
+
+from typing import Any
+
+from .comfyui.all_models.wiring import with_all_models
+from .preferences import Preferences
+
+
+class SpillwayPromptHandler:
+    """`batch/embedded.py` finds it by this name."""
+
+    def __init__(self, server: Any, preferences: Preferences) -> None:
+        self._server = server
+        self._preferences = preferences
+
+    def __call__(self, request: dict[str, Any]) -> dict[str, Any]:
+        """It runs on the server's loop, before ComfyUI has checked the job."""
+        if isinstance(prompt := request.get("prompt"), dict) and self._preferences.all_models:
+            # ComfyUI does this next, and would copy our links into nodes that are saved.
+            self._server.node_replace_manager.apply_replacements(prompt)
+            request["prompt"] = with_all_models(prompt)
+        return request

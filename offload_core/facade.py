@@ -44,6 +44,7 @@ from .model.converting import Conversion
 from .model.quantizing import encoded_layers
 from .model.sites import PLAIN_DTYPE_ATTRIBUTE
 from .model.tables import gather_before_forward, plain_rows
+from .planner.job import FEWEST_PASSES_TO_DISPLACE
 from .ram.locked_pages import locked_by_all_models
 from .ram.share import ApplicationRam, unlocked_available
 from .vram.allowance import DEFAULT_KEEP_FREE, Budget

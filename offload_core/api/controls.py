@@ -63,6 +63,10 @@ class Controls:
         return self._placement.tenant.last_used
 
     @property
+    def priority(self) -> Priority:
+        return self._placement.tenant.priority
+
+    @property
     def held_bytes(self) -> int:
         return self._placement.tenant.held_bytes
 
@@ -129,13 +133,7 @@ class Controls:
 
     def wanted_bytes(self, budget: Budget) -> int:
         """How much more the model would take under this budget than it holds and low-priority models can give."""
-<<<<<<< HEAD
-        footprint = min(
-            budget.cap(self.arbiter), self._placement.allowance.planned_bytes, self._placement.needs.most_bytes
-        )
-=======
-        footprint = min(budget.cap(self.arbiter), self.most_bytes)
->>>>>>> all-models
+        footprint = min(budget.cap(self.arbiter), self._placement.allowance.planned_bytes, self.most_bytes)
         return footprint - self.held_bytes - self.arbiter.held_at(Priority.low, beside=self._placement.tenant)
 
     def configure(

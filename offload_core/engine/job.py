@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..files.file_versions import file_version
-from ..planner.job import Share, Stage, plan_job
+from ..planner.job import FEWEST_PASSES_TO_DISPLACE, Share, Stage, plan_job
 from ..ram import pressure, read_ahead
 from ..ram.locker import locked_size
 from ..ram.share import Planned
@@ -62,13 +62,16 @@ def _stage(expected: Expected, running: Engine) -> Stage:
         nbytes = sum(path.stat().st_size for path in engine if path.exists())
         return Stage(running.backend.device, nbytes, 0, passes, beside_bytes=running.placement.allowance.keep_free)
     needs, allowance, host = engine.placement.needs, engine.placement.allowance, engine.host
-    streaming_bytes = needs.fixed_bytes + _STREAMING_DEPTH * needs.scheduled.least_bytes
+    largest_bytes = needs.scheduled.least_bytes
+    ring_bytes = _STREAMING_DEPTH * largest_bytes
+    if passes >= FEWEST_PASSES_TO_DISPLACE:  # Too low a guess would have it read from disk at every step.
+        ring_bytes = max(ring_bytes, engine.placement.plan.split.ring_bytes) + largest_bytes
     return Stage(
         device=engine.backend.device,
         vram_bytes=needs.most_bytes,
         ram_bytes=sum(locked_size(source) for weight in engine.parameters.large for source in weight.form.sources),
         passes=passes,
-        streaming_bytes=min(streaming_bytes, needs.most_bytes),
+        streaming_bytes=min(needs.fixed_bytes + ring_bytes, needs.most_bytes),
         beside_bytes=allowance.beside_weights,
         vram_cap=allowance.cap,
         lock_cap=host.share.budget.resolve(host.share.total_bytes),
@@ -92,16 +95,21 @@ def _readings(
     """A file is read only if it fits whole, since nothing says yet which part of it will be kept."""
     for model in later:
         if isinstance(model, weakref.ref):
-            hosts = [engine.host for engine in [model()] if engine is not None]
-            readings = [reading for host in hosts for reading in host.readings_ahead(passing_bytes)]
-            passing_bytes -= sum(host.share.planned.passing_bytes for host in hosts)
-            del hosts
+            readings, passing_bytes = _readings_of(model(), passing_bytes)
             yield from readings
             continue
         for path in model:
-            if file_version(path) not in _files_read and (nbytes := path.stat().st_size) <= spare_bytes:
+            if file_version(path) not in (None, *_files_read) and (nbytes := path.stat().st_size) <= spare_bytes:
                 spare_bytes -= nbytes
                 yield read_ahead.of_file(path, _note_read)
+
+
+def _readings_of(engine: Engine | None, passing_bytes: int) -> tuple[list[read_ahead.Reading], int]:
+    """With what is then left of the RAM that the models use in turn."""
+    if engine is None or engine.is_released:
+        return [], passing_bytes
+    left = passing_bytes - engine.host.share.planned.passing_bytes
+    return engine.host.readings_ahead(engine.residents.by_rank, passing_bytes), left
 
 
 def _note_read(path: Path) -> None:

@@ -251,7 +251,9 @@ class Placement:
 
     def _traffic(self, order_is_traced: bool) -> Traffic:
         crossing = dict.fromkeys(self.crossing)
-        streamed = [weight for weight in self._residents.by_rank[self.plan.split.residents :] if weight in crossing]
+        streamed = [
+            weight for weight in reversed(self._residents.by_rank[self.plan.split.residents :]) if weight in crossing
+        ]
         # While residents load, they are sent when reached and the others ahead of that.
         in_order = order_is_traced and len(streamed) == len(crossing)
         order, on_demand = self.crossing if in_order else crossing, self._streamed_on_demand()

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 # Taking another model's VRAM saves all passes but the first, and costs that model one. So it pays from three.
-_FEWEST_PASSES_TO_DISPLACE = 3
+FEWEST_PASSES_TO_DISPLACE = 3
 _AREAS_TRIED = 64
 
 
@@ -57,7 +57,7 @@ def plan_job(
 
 
 def _displaces(stage: Stage) -> bool:
-    return stage.passes >= _FEWEST_PASSES_TO_DISPLACE
+    return stage.passes >= FEWEST_PASSES_TO_DISPLACE
 
 
 def _not_resident(stage: Stage, resident_bytes: int) -> int:

@@ -19,8 +19,8 @@ class Streamed(NamedTuple):
 def choose_tiers(weights: Sequence[Streamed], lockable_bytes: int, ram_bytes: int) -> list[Tier]:
     """Fill the faster tiers first. `ram_bytes` is for the locked and the cached together.
 
-    The weights come in the VBAR's order, in which every prefix leaves each block about the same bytes. So disk reads
-    are spread over the step, and a change of room moves only the weights at a tier's edge.
+    The weights come in the reverse of the VBAR's order, of which any range takes about the same from each block. So
+    disk reads are spread over the step, and a change of VRAM or RAM moves only the weights at a tier's edge.
     """
     tiers = []
     for locked_bytes, file_bytes in weights:

@@ -4,6 +4,7 @@ Left there, they would be more recent than the weights that are to be kept, and 
 """
 
 from collections.abc import Collection, Iterable, Mapping
+from weakref import WeakSet
 
 from ..planner.tiers import Tier
 from ..weights.source import Source
@@ -12,7 +13,7 @@ from . import read_ahead
 
 class FileCache:
     def __init__(self) -> None:
-        self._cached: set[Source] = set()  # As far as we know. The system may have evicted them.
+        self._cached = WeakSet[Source]()  # As far as we know. The system may have evicted them.
         self._dropped: set[Source] = set()
 
     def follow(
@@ -23,12 +24,13 @@ class FileCache:
         # A resident that happens to be cached is loaded from there first.
         uncached -= {each for each in (uncached & coming).difference(streamed) if _is_cached(each)}
         stale, self._dropped = [*uncached - self._dropped], uncached
-        self._cached = (self._cached | coming).intersection(tiers) - set(stale) - (coming & uncached)
+        self._cached |= coming
+        self._cached -= {*stale, *coming & uncached}
         return uncached, stale
 
     def readings(self, tiers: Mapping[Source, Tier]) -> list[read_ahead.Reading]:
         lacking = (source for source, tier in tiers.items() if tier is not Tier.DISK and source not in self._cached)
-        return [read_ahead.of_source(source, lambda each: self._cached.add(each)) for source in lacking]
+        return [read_ahead.of_source(source, self._cached.add) for source in lacking]
 
 
 def drop_from_cache(sources: Iterable[Source]) -> None:

@@ -103,12 +103,12 @@ class Arbiter:
                     other.granted_bytes = 0  # Or it would later fill room that has been given away.
         self.shed(sum(map(_claimed_bytes, others)) + nbytes - pool, sparing=tenant)
 
-    def shed(self, nbytes: int, sparing: Tenant | None = None) -> int:
+    def shed(self, nbytes: int, sparing: Tenant | None = None, below: Priority | None = None) -> int:
         """Free `nbytes` from idle tenants, lowest rank first. Returns the bytes really freed."""
         freed = 0
         with self.evicting():
             for tenant in sorted(self._idle(sparing), key=rank_of):
-                if freed < nbytes:
+                if freed < nbytes and (below is None or tenant.priority < below):
                     freed += tenant.shed(nbytes - freed)
         return freed
 

@@ -45,10 +45,10 @@ class Stack(torch.nn.Module):
         return x * self.gain
 
 
-def make_stack(device, depth=8, seed=0):
+def make_stack(device, depth=8, seed=0, cpu_width=128):
     """Returns the model on the CPU, a fully resident twin, and an input. A GPU's weights span several pages."""
     torch.manual_seed(seed)
-    model = Stack(1024 if device.type == "cuda" else 128, depth).eval().requires_grad_(False)
+    model = Stack(1024 if device.type == "cuda" else cpu_width, depth).eval().requires_grad_(False)
     return model, copy.deepcopy(model).to(device), torch.randn(2, 16, model.width).to(device)
 
 

@@ -35,7 +35,7 @@ def suppliers(prompt: Prompt, node_id: str, kind: Kind, model_name: str) -> set[
             for source, output_type in sources
             if output_type in _LINK_TYPES[kind] or (output_type in _PASSES_ANY_TYPE and before(source))
         ]
-        named = [branch for branch in branches if any(_names_file(prompt[each], model_name) for each in branch)]
+        named = [branch for branch in branches if any(names_file(prompt[each], model_name) for each in branch)]
         return frozenset().union(*(named or branches))
 
     return {each for each in before(node_id) if is_ours(prompt[each])}
@@ -48,11 +48,14 @@ def files_of_the_loader() -> tuple[str, ...]:
     while len(links) == 1:
         (link,) = links
         if not (links := links_carrying(prompt, link[0], [type_of(prompt, link)])):
-            names = [each for each in prompt[link[0]]["inputs"].values() if _is_model_file(each)]
-            folders = list(folder_paths.folder_names_and_paths)
-            paths = (folder_paths.get_full_path(folder, name) for name in names for folder in folders)
-            return tuple(dict.fromkeys(filter(None, paths)))
+            return files_named_in(prompt[link[0]])
     return ()
+
+
+def files_named_in(node: Mapping[str, Any]) -> tuple[str, ...]:
+    names, folders = filter(_is_model_file, node["inputs"].values()), list(folder_paths.folder_names_and_paths)
+    paths = (folder_paths.get_full_path(folder, name) for name in names for folder in folders)
+    return tuple(dict.fromkeys(filter(None, paths)))
 
 
 def links_carrying(prompt: Prompt, node_id: str, types: Collection[str]) -> list[Link]:
@@ -90,6 +93,6 @@ def _is_model_file(value: Any) -> bool:
     return isinstance(value, str) and PureWindowsPath(value).suffix.lower() in suffixes
 
 
-def _names_file(node: Mapping[str, Any], model_name: str) -> bool:
+def names_file(node: Mapping[str, Any], model_name: str) -> bool:
     files = {PureWindowsPath(name).name for name in model_name.split(" + ")}
     return any(isinstance(value, str) and PureWindowsPath(value).name in files for value in node["inputs"].values())

@@ -34,12 +34,9 @@ from ..patches.quantized import one_scale, rows_of_quantized
 from ..patches.recipes import RecipeBook
 from ..progress import watched_by_comfyui
 from ..reloading import reloading_if_a_file_changed
-<<<<<<< HEAD
-from ..settings import Compute, Memory, Settings
-from ..stock_headroom import show_our_vram_to_stock
-=======
 from ..settings import AfterUse, Compute, Memory, Settings
->>>>>>> all-models
+from ..stock_headroom import show_our_vram_to_stock
+from .job import Passes, job_around
 from .neighbours import SetAside, listed_clones, unload_clones
 from .stock_files import StockFiles
 from .stock_state import (
@@ -99,6 +96,7 @@ class OffloadedModel(NotCopied):
         self._enclosing: Override | None = None
         self.asked_to_free: set[Memory] = set()
         self.origin = origin
+        self.passes = Passes()
         self.after_use = AfterUse.KEEP  # Of the clone that was loaded last.
         self._recipes_are_for: object = None
         self._patches_id: object = None
@@ -204,7 +202,9 @@ class OffloadedModel(NotCopied):
         budget = flags.within_flags(settings.budget, self.controls.least_bytes)
         if budget.vram == AUTO and self.share_bytes is not None and self.share_bytes < self.controls.most_bytes:
             budget = dataclasses.replace(budget, vram=Size(max(self.share_bytes, self.controls.least_bytes)))
-        self.controls.load(budget, settings.priority, flags.reserved_vram(), ask_for)
+        self.controls.load(
+            budget, settings.priority, flags.reserved_vram(), ask_for, job_around(self, offloaded_models())
+        )
 
     def rest(self) -> None:
         """Between runs, other nodes see the plain module's weights, whatever patches the last run had."""

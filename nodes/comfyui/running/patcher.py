@@ -13,13 +13,15 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 from comfy.quant_ops import QuantizedTensor
 
-from ....offload_core.facade import EncodedWeight, arbiter_for, resolve_device, with_parts
+from ....offload_core.facade import EncodedWeight, Priority, arbiter_for, resolve_device, with_parts
 from ..origin import Kind, Origin
 from ..reloading import reloading_if_a_file_changed
 from ..settings import HasSettings
 from .model import OffloadedModel, held_model
+from .stock_requests import bytes_really_lacking
 
 ORIGIN_KEY = "spillway origin"
+_MORE_THAN_ANY_REQUEST = 1 << 50
 
 
 class SpillwayPatcher(HasSettings, ModelPatcher):
@@ -71,7 +73,10 @@ class SpillwayPatcher(HasSettings, ModelPatcher):
         Asked for more than this, ComfyUI empties the model outright, where it would otherwise let the arbiter choose.
         """
         held = held_model(self.model)
-        return 0 if held is None else held.controls.held_bytes + held.controls.held_below_bytes
+        if held is None:
+            return 0
+        is_spared = held.controls.priority is Priority.high and bytes_really_lacking(self.load_device) is not None
+        return _MORE_THAN_ANY_REQUEST if is_spared else held.controls.held_bytes + held.controls.held_below_bytes
 
     def model_size(self, *args: Any, **kwargs: Any) -> int:
         """ComfyUI clears room for the part that is not loaded. The file's size would flush every other model."""
@@ -137,7 +142,13 @@ class SpillwayPatcher(HasSettings, ModelPatcher):
     def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
         """ComfyUI knows no priority, so the arbiter chooses which of our models pays."""
         arbiter = self._arbiter
-        return arbiter.shed(int(min(memory_to_free + 1, arbiter.total_bytes))) if memory_to_free > 0 else 0
+        asked = int(min(memory_to_free + 1, arbiter.total_bytes)) if memory_to_free > 0 else 0
+        if bytes_really_lacking(self.load_device) is None:
+            return arbiter.shed(asked)
+        freed = arbiter.shed(asked, below=Priority.high)
+        freed += arbiter.shed(min(asked - freed, bytes_really_lacking(self.load_device) or 0))
+        is_high = (held := held_model(self.model)) and held.controls.priority is Priority.high
+        return int(memory_to_free + 1) if is_high else freed  # With less, ComfyUI would empty it.
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True, *args: Any, **kwargs: Any) -> None:
         # The base class would move the whole model. Host state and the plan stay, for a quick return.

@@ -13,6 +13,7 @@ from ..progress import watched_by_comfyui
 from ..reloading import reloading_if_a_file_changed
 from ..settings import AfterUse, Memory
 from .capped import Capped
+from .job import MANY_PASSES
 from .model import OffloadedModel, held_model
 from .neighbours import SetAside, unload_clones
 from .patcher import SpillwayPatcher
@@ -25,10 +26,15 @@ after_each_run: list[Callable[[OffloadedModel], None]] = []
 
 
 @contextlib.contextmanager
-def running(patcher: Any, workload: Hashable, activation_bytes: int, is_companion: bool = False) -> Iterator[None]:
-    """`workload` is what the activations mostly depend on. Their estimate stands until a step has measured them."""
+def running(
+    patcher: Any, workload: Hashable, activation_bytes: int, is_companion: bool = False, passes: int = MANY_PASSES
+) -> Iterator[None]:
+    """`workload` is what the activations mostly depend on. Their estimate stands until a step has measured them.
+
+    `passes` is how often the run will read each weight.
+    """
     if isinstance(patcher, SpillwayPatcher):
-        run = _on_engine(patcher, workload, activation_bytes, is_companion)
+        run = _on_engine(patcher, workload, activation_bytes, is_companion, passes)
         with reloading_if_a_file_changed(patcher.origin.is_adopted), run:
             yield
         return
@@ -41,13 +47,14 @@ def running(patcher: Any, workload: Hashable, activation_bytes: int, is_companio
 
 @contextlib.contextmanager
 def _on_engine(
-    patcher: SpillwayPatcher, workload: Hashable, activation_bytes: int, is_companion: bool
+    patcher: SpillwayPatcher, workload: Hashable, activation_bytes: int, is_companion: bool, passes: int
 ) -> Iterator[None]:
     offloaded = patcher.offloaded
     if offloaded.is_running:
         yield
         return
     offloaded.follow_device(patcher)
+    offloaded.passes.add(passes)
     offloaded.neighbours = neighbours = SetAside(patcher, is_companion)
     try:
         with offloaded.handle.run(watched_by_comfyui(), workload, activation_bytes):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from comfy.patcher_extension import WrappersMP
 
+from ....offload_core.facade import FEWEST_PASSES_TO_DISPLACE
 from .companions import running_beside
 from .conds import conds_on_device
 from .model import held_model
@@ -38,9 +39,11 @@ def _sample_as_one_run(executor: Any, noise: torch.Tensor, *args: Any, **kwargs:
     batched_shape = (conds_batched * noise.shape[0], *noise.shape[1:])
     workload = batched_shape, tuple(tuple(sorted(cond)) for group in guider.conds.values() for cond in group)
     activation_bytes = int(patcher.memory_required(batched_shape))
+    # A sampler of one or two steps has larger activations than the other models, and makes room for them anyway.
+    steps = max(FEWEST_PASSES_TO_DISPLACE, len(kwargs["sigmas"] if "sigmas" in kwargs else args[2]) - 1)
     try:
         with (
-            running(patcher, workload, activation_bytes),
+            running(patcher, workload, activation_bytes, passes=steps),
             running_beside(patcher, guider.conds, workload, activation_bytes),
         ):
             make_room_for_controls(patcher, guider.conds, activation_bytes)

@@ -20,6 +20,7 @@ from ....offload_core.facade import (
 )
 from ..mixins import recast
 from ..patches.recipes import LARGEST_PRELOADED_OP, CastsItself
+from .job import MANY_PASSES
 from .model import held_model
 from .patcher import SpillwayPatcher
 from .runs import StepMethod, running
@@ -71,7 +72,7 @@ class OffloadedCLIP(comfy.sd.CLIP):
             return super().encode_from_tokens_scheduled(tokens, *args, **kwargs)
 
     def generate(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._running(tokens):
+        with self._running(tokens, MANY_PASSES):
             return super().generate(tokens, *args, **kwargs)
 
     def get_sd(self) -> dict[str, torch.Tensor]:
@@ -79,7 +80,7 @@ class OffloadedCLIP(comfy.sd.CLIP):
             return super().get_sd()  # type: ignore[no-any-return]
         return {**self.patcher.model_state_dict_for_saving(), **self.tokenizer.state_dict()}
 
-    def _running(self, tokens: Any) -> contextlib.AbstractContextManager[None]:
+    def _running(self, tokens: Any, passes: int = 1) -> contextlib.AbstractContextManager[None]:
         if held_model(self.cond_stage_model):  # Select CLIP Device swaps the patcher's model, and not this.
             self.cond_stage_model: Any = self.patcher.model
         groups = list(tokens.values()) if isinstance(tokens, dict) else [tokens]
@@ -88,7 +89,7 @@ class OffloadedCLIP(comfy.sd.CLIP):
         pictures = tuple(each["data"].shape for each in _embedded(groups) if torch.is_tensor(each.get("data")))
         estimate = getattr(self.cond_stage_model, "memory_estimation_function", None)
         guess = 0 if estimate is None else int(estimate(tokens, device=self.patcher.load_device))
-        return running(self.patcher, (lengths, pictures), max(guess, _USUAL_ACTIVATION_BYTES))
+        return running(self.patcher, (lengths, pictures), max(guess, _USUAL_ACTIVATION_BYTES), passes=passes)
 
 
 class _LookUpAndCast(CastsItself):

@@ -1,4 +1,4 @@
-"""The command line."""
+"""The `batch` command."""
 
 import argparse
 import importlib.util
@@ -24,8 +24,10 @@ from .workflow import Workflow, read_workflow
 ROWS_FAILED, STOPPED, INTERRUPTED = 1, 2, 130
 
 
-def main(arguments: Sequence[str]) -> int:
-    options = _parse(list(arguments))
+def run(parser: argparse.ArgumentParser, options: argparse.Namespace, comfyui_flags: Sequence[str]) -> int:
+    if options.profile and options.ray is None:
+        parser.error("--profile needs --ray. Without Ray, put `nsys profile` before the command.")
+    options.flags = comfyui_flags
     try:
         _require_tools(options)
         return _run(options)
@@ -37,32 +39,30 @@ def main(arguments: Sequence[str]) -> int:
         return INTERRUPTED
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m spillway")
-    batch = parser.add_subparsers(dest="command", required=True).add_parser(
+def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> argparse.ArgumentParser:
+    batch = commands.add_parser(
         "batch",
         help="run a workflow once for each row of a file",
         description="Runs a workflow once for each row of a file. A second run does only what is missing.",
         epilog="Anything after -- goes to ComfyUI, as in: -- --base-directory D:\\ComfyUI",
         allow_abbrev=False,
     )
-    batch.add_argument("workflow", type=_path, metavar="WORKFLOW_API.json", help="from File > Export (API)")
+    batch.add_argument("workflow", type=typed_path, metavar="WORKFLOW_API.json", help="from File > Export (API)")
     batch.add_argument(
-        "--rows", type=_path, required=True, metavar="FILE", help="CSV or JSON Lines; columns like 6.text"
+        "--rows", type=typed_path, required=True, metavar="FILE", help="CSV or JSON Lines; columns like 6.text"
     )
-    batch.add_argument("--out", type=_path, required=True, metavar="DIR", help="for the outputs and their manifest")
-    batch.add_argument("--comfyui", type=_path, required=True, metavar="PATH", help="the folder with ComfyUI's main.py")
+    batch.add_argument(
+        "--out", type=typed_path, required=True, metavar="DIR", help="for the outputs and their manifest"
+    )
+    batch.add_argument(
+        "--comfyui", type=typed_path, required=True, metavar="PATH", help="the folder with ComfyUI's main.py"
+    )
     batch.add_argument("--ray", nargs="?", const=LOCAL, metavar="ADDRESS", help="run on Ray, here or on that cluster")
     batch.add_argument("--profile", action="store_true", help="run Ray's workers under Nsight Systems")
-    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
-    options = parser.parse_args(own)
-    options.flags = arguments[len(own) + 1 :]
-    if options.profile and options.ray is None:
-        batch.error("--profile needs --ray. Without Ray, put `nsys profile` before the command.")
-    return options
+    return batch
 
 
-def _path(text: str) -> Path:
+def typed_path(text: str) -> Path:
     if not text.strip():  # An unset variable in a script would otherwise mean the current folder.
         raise argparse.ArgumentTypeError("the path is empty")
     return reachable(Path(text).expanduser())

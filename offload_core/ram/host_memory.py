@@ -51,8 +51,8 @@ class HostMemory:
         self._is_stepping = False
         self._backend = backend
         self._lock = lock
-        self._may_lock = route != "staged"
-        self._locks = Locks(backend, allow_direct=route == "direct")
+        self._locks = Locks(backend)
+        self.start_from(route)
         self._locker = Locker(self._locks)
         self.share = RamShare(backend, self._locks.tally)
         self._stager: Stager | None = None
@@ -61,6 +61,10 @@ class HostMemory:
         self._read_at = -math.inf
         self._overlaps = True
         self._is_in_run = False
+
+    def start_from(self, route: str) -> None:
+        """Leave out the better routes. Call before `restrict`."""
+        self._may_lock, self._locks.allow_direct = route != "staged", route == "direct"
 
     def restrict(self, locking: bool, overlap: bool) -> None:
         """Call before the first step.
@@ -109,6 +113,14 @@ class HostMemory:
     def staged_bytes(self) -> int:
         """What streams and is not locked, or not yet."""
         return sum(source.nbytes for source in self._traffic.streamed if self._locker.pieces(source) is None)
+
+    def routes_taken(self) -> list[str]:
+        """By the weights that stream."""
+        taken = set(map(self._locker.route_of, self._traffic.streamed))
+        return [route for route in ROUTES if route in taken]
+
+    def finish_locking(self) -> None:
+        self._locker.finish_locking()
 
     def disk_bytes(self) -> int:
         on_disk = (source for source in self._traffic.streamed if self._tiers.get(source) is Tier.DISK)

@@ -48,6 +48,7 @@ class LockedPages:
     def __init__(self, backend: Backend, tally: Tally) -> None:
         self._backend = backend
         self._tally = tally
+        self.has_file_pages = False
         self._undo: list[Callable[[], object]] = []
         self.close = weakref.finalize(self, _run_all, self._undo)
         self.close.atexit = False
@@ -71,6 +72,7 @@ class LockedPages:
             pages[::PAGE].max()
         if not self._register(pages, high - low, in_file=True):
             raise OSError("the driver refused")
+        self.has_file_pages = True
         return view.data[start:end]
 
     def lock_private(self, pages: torch.Tensor) -> bool:

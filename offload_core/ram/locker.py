@@ -42,11 +42,11 @@ class _Locked(NamedTuple):
 class Locks:
     """Locks sources on worker threads, and remembers what the driver refused. It keeps no model alive."""
 
-    def __init__(self, backend: Backend, allow_direct: bool) -> None:
+    def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.tally = Tally()
         self.may_lock = True  # False if the user has forbidden it.
-        self.allow_direct = allow_direct
+        self.allow_direct = True
         self.allow_copies = True
         self.refused_span: FileSpan | None = None  # Where `direct` was refused, until it is accepted again.
         self.direct_works = False
@@ -178,6 +178,12 @@ class Locker:
         if pieces is None and (job := self._jobs.get(source)) and job.done() and (locked := job.result()):
             pieces = self._ready[source] = locked.pieces
         return pieces
+
+    def route_of(self, source: Source) -> str:
+        if self.pieces(source) is None:
+            return "staged"
+        locked = self._jobs[source].result() if source in self._jobs else None
+        return "direct" if locked is not None and locked.pages.has_file_pages else "pinned"
 
     def cancel_waiting(self) -> None:
         self._jobs = {source: job for source, job in self._jobs.items() if not job.cancel()}

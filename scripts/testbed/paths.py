@@ -15,7 +15,15 @@ HOST_PACKAGES = {
 }
 USUAL_HOST = "0.30.0"
 _PACK_FOLDERS = ("batch", "example_workflows", "kernels", "nodes", "offload_core", "system", "web")
-_PACK_FILES = ("__init__.py", "__main__.py", "LICENSE", "README.md", "pyproject.toml", "requirements.txt")
+_PACK_FILES = (
+    "__init__.py",
+    "__main__.py",
+    "commands.py",
+    "LICENSE",
+    "README.md",
+    "pyproject.toml",
+    "requirements.txt",
+)
 
 
 def host_version() -> str:

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 
 from spillway.batch import backlog
 from spillway.batch.backlog import Backlog
-from spillway.batch.command import main
 from spillway.batch.folder import output_folder
 from spillway.batch.rows import read_rows
 from spillway.batch.sources import fingerprints
 from spillway.batch.values import typed
 from spillway.batch.work import BatchError, Output, Row, RowError
 from spillway.batch.workflow import Workflow, read_workflow
+from spillway.commands import main
 from testbed.batches import manifest
 from testbed.jobs import node
 from testbed.paths import CHECKOUT, comfyui_path

@@ -96,7 +96,7 @@ def installed(tmp_path_factory):
     for arguments in (["init"], ["add", "."], ["commit", "--message", "All"]):
         call("git", *author, *arguments, cwd=source)
     call(*PIP, "wheel", *OFFLINE, "--wheel-dir", base, source)
-    (wheel,) = base.glob("comfyui_spillway-*-py3-none-any.whl")
+    (wheel,) = base.glob("spillway-*-py3-none-any.whl")
     for name, requirement in {"wheel": wheel, "git": f"git+{source.as_uri()}"}.items():
         call(*PIP, "install", *OFFLINE, "--no-compile", "--target", base / name, requirement)
     (base / "elsewhere").mkdir()

@@ -1,6 +1,7 @@
 """The demo, the benchmarks and the library's examples run to their end. Their times are not judged here."""
 
 import re
+import runpy
 import subprocess
 import sys
 
@@ -52,9 +53,9 @@ def test_the_ram_benchmark():
     assert printed.count("| yes |") == 8  # Two spills, two sizes and four stages, each exact.
 
 
-def test_the_examples_of_the_library(capsys):
-    page, names = (CHECKOUT / "docs" / "library.md").read_text(encoding="utf-8"), {}
-    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(example, names)
+def test_the_examples_of_the_library(capsys, tmp_path):
+    page, program = (CHECKOUT / "docs" / "library.md").read_text(encoding="utf-8"), tmp_path / "examples.py"
+    program.write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), encoding="utf-8")
+    runpy.run_path(str(program))
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("denoiser: ", ": resident", ": streamed", "100%", "released"))

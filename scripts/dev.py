@@ -192,7 +192,7 @@ def script(path: str) -> Callable[[list[str]], None]:
 
 
 def main() -> None:
-    tasks = {"test": test, "test-windows": test_windows, "lint": lint}
+    tasks: dict[str, Callable[[list[str]], None]] = {"test": test, "test-windows": test_windows, "lint": lint}
     tasks |= {name: script(path) for name, path in SCRIPTS.items()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["setup", *tasks])

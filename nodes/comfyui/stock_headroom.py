@@ -49,7 +49,7 @@ def _set_headroom() -> None:
 
 
 def _headroom_on(backend: Backend, own: int) -> int:
-    held, vram = backend.paged.nbytes, backend.adapter and backend.adapter.vram()
+    held, vram = backend.paged.nbytes, backend.adapter.vram() if backend.adapter else None
     if not held or vram is None:
         return own + held
     return held + max(own, _card_bytes[backend] - vram.budget + _BELOW_BUDGET)

@@ -49,25 +49,37 @@ def last_used(path: Path) -> int:
         return 0
 
 
+def discard(path: Path) -> None:
+    """Delete an entry whose name is needed again. Raises if it keeps that name."""
+    _delete_partial(patiently(_set_aside, path))
+
+
 def delete(path: Path) -> bool:
-    """False means that it is still there: Windows keeps a file that is mapped."""
+    """False means that its bytes are still there: Windows keeps a file that is mapped."""
     try:
-        for each in (path, label_file(path), path.with_suffix(".checked")):  # Version 1 had the last.
+        aside = path if is_partial(path) else _set_aside(path)
+        for each in (label_file(path), path.with_suffix(".checked")):  # Version 1 had the last.
             each.unlink(missing_ok=True)
     except PermissionError:
         return not path.exists()
-    return True
+    return _delete_partial(aside)
 
 
-def discard(path: Path) -> None:
-    """Free the entry's name, even if it is mapped. Windows then lets it be renamed, but may not let it be deleted.
+def _set_aside(path: Path) -> Path:
+    """On Windows a mapped file keeps its name even when it is deleted, and can then be neither opened nor replaced.
 
-    What stays behind is named as a partial file, so the next writer deletes it.
+    It can be renamed. What stays behind looks like a partial file, so a later writer deletes it.
     """
     aside = path.with_name(f"{uuid.uuid4().hex}-v{format_version(path)}.partial")
     with contextlib.suppress(FileNotFoundError):
-        patiently(os.rename, path, aside)
-        delete(aside)
+        path.rename(aside)
+    return aside
+
+
+def _delete_partial(path: Path) -> bool:
+    with contextlib.suppress(PermissionError):
+        path.unlink(missing_ok=True)
+    return not os.path.lexists(path)
 
 
 def make_room_on_disk(folder: Path, nbytes: int) -> int:

@@ -24,6 +24,7 @@ VARIABLES = {
     "WINEDLLOVERRIDES": "mscoree=;mshtml=;winedbg.exe=;ucrtbase=n,b",
     "KMP_AFFINITY": "disabled",  # Intel's OpenMP asks about processor groups, and aborts at Wine's answer.
     "LC_ALL": "C.UTF-8",  # Wine names files in this encoding.
+    "HF_HUB_ETAG_TIMEOUT": "300",  # Windows takes no timeout beyond 24 days, which a mirror's settings may have.
     "PYTHONDONTWRITEBYTECODE": "",
 }
 # Wine 8 has neither `CopyFile2`, which `shutil` uses if it is there, nor the library that Rust takes random bytes from.

@@ -12,6 +12,7 @@ import msvcrt  # noqa: E402
 _ADDRESS, _HANDLE, _LENGTH, _DWORD = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint32
 _INVALID_HANDLE = _HANDLE(-1).value
 _GENERIC_READ, _SHARE_READ_WRITE_DELETE, _OPEN_EXISTING = 0x80000000, 0x07, 3
+_NO_BUFFERING, _ERROR_HANDLE_EOF, _LONGEST_READ = 0x20000000, 38, 1 << 30
 _FILE_BASIC_INFO, _CHANGE_TIME = 0, 3
 _TICKS_BEFORE_1970, _NS_PER_TICK = 116444736000000000, 100
 _MEM_COMMIT, _MEM_RESERVE, _MEM_DECOMMIT, _MEM_RELEASE = 0x1000, 0x2000, 0x4000, 0x8000
@@ -32,9 +33,19 @@ class _MemoryStatus(ctypes.Structure):
     )
 
 
+class _Position(ctypes.Structure):
+    """`OVERLAPPED`."""
+
+    _fields_ = (("internal", _ADDRESS * 2), ("offset", ctypes.c_uint64), ("event", _HANDLE))
+
+
 _library = ctypes.WinDLL("kernel32", use_last_error=True)
 _library.CreateFileW.argtypes = [ctypes.c_wchar_p, _DWORD, _DWORD, _ADDRESS, _DWORD, _DWORD, _HANDLE]
 _library.CreateFileW.restype = _HANDLE
+_library.ReOpenFile.argtypes = [_HANDLE, _DWORD, _DWORD, _DWORD]
+_library.ReOpenFile.restype = _HANDLE
+_library.ReadFile.argtypes = [_HANDLE, _ADDRESS, _DWORD, _ADDRESS, _ADDRESS]
+_library.CloseHandle.argtypes = [_HANDLE]
 _library.GetFileInformationByHandleEx.argtypes = [_HANDLE, ctypes.c_int, _ADDRESS, _DWORD]
 _library.VirtualAlloc.argtypes = [_ADDRESS, _LENGTH, _DWORD, _DWORD]
 _library.VirtualAlloc.restype = _ADDRESS
@@ -48,10 +59,29 @@ def open_for_reading(path: Path) -> int:
         raise ValueError("embedded null character")
     handle = _library.CreateFileW(str(path), _GENERIC_READ, _SHARE_READ_WRITE_DELETE, None, _OPEN_EXISTING, 0, None)
     if handle == _INVALID_HANDLE:
-        error = ctypes.WinError(ctypes.get_last_error())
-        error.filename = str(path)
-        raise error
+        code = ctypes.get_last_error()
+        raise OSError(None, ctypes.FormatError(code).strip(), str(path), code)
     return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+
+
+def read_at(descriptor: int, offset: int, target: memoryview, cached: bool) -> int:
+    # Windows serializes the reads on one handle, so each read has its own.
+    shared = msvcrt.get_osfhandle(descriptor)
+    own = _library.ReOpenFile(shared, _GENERIC_READ, _SHARE_READ_WRITE_DELETE, 0 if cached else _NO_BUFFERING)
+    if own == _INVALID_HANDLE:  # A file that has been deleted cannot be opened again.
+        return _read(shared, offset, target)
+    try:
+        return _read(own, offset, target)
+    finally:
+        _library.CloseHandle(own)
+
+
+def _read(handle: int, offset: int, target: memoryview) -> int:
+    start, count, position = ctypes.c_char.from_buffer(target), _DWORD(), _Position(offset=offset)
+    references = ctypes.byref(start), min(target.nbytes, _LONGEST_READ), ctypes.byref(count), ctypes.byref(position)
+    if not _library.ReadFile(handle, *references) and ctypes.get_last_error() != _ERROR_HANDLE_EOF:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return count.value
 
 
 def changed_ns(descriptor: int) -> int:

@@ -154,6 +154,7 @@ def test_it_is_cached_mended_and_notices_a_changed_source(tmp_path, spill_folder
         assert len(packed) == times_packed
     offload(model, cpu, weights="lossless")
     safetensors.torch.save_file(stack(cpu, seed=1)[0].state_dict(), tmp_path / "other")
+    path.rename(tmp_path / "old")  # Windows replaces no file that is open.
     (tmp_path / "other").replace(path)
     with pytest.raises(CheckpointError, match="changed or replaced"):
         model(x)

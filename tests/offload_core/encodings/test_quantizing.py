@@ -197,21 +197,31 @@ def test_a_sound_file_that_cannot_be_mapped_is_kept(folder, monkeypatch, encoded
     assert len(encoded) == 9
 
 
-def test_files_that_windows_will_not_delete(folder, monkeypatch, caplog):
-    def unlink_unless_mapped(path, missing_ok=False, unlink=Path.unlink):
-        if path.suffix == ".safetensors":
-            raise PermissionError(errno.EACCES, "in use")
-        unlink(path, missing_ok)
+def test_files_that_another_program_holds_on_windows(folder, monkeypatch, caplog):
+    def refuse(path, target):
+        raise PermissionError(errno.EACCES, "in use")
 
     result_of(stack())
     (first,) = folder.glob("*.safetensors")
-    monkeypatch.setattr(Path, "unlink", unlink_unless_mapped)
+    monkeypatch.setattr(Path, "rename", refuse)
     monkeypatch.setenv("SPILLWAY_CACHE_LIMIT", f"{first.stat().st_size * 3 // 2048} KB")
     result_of(stack(seed=1))
     assert "its files are in use" in caplog.text
     first.write_bytes(first.read_bytes()[:-1])
     with pytest.raises(SpillError, match=r"cut short.*It is in use"):
         result_of(stack())
+
+
+def test_an_entry_dropped_while_its_model_runs_can_be_made_again(folder, monkeypatch):
+    model, x = stack(), torch.ones(256).bfloat16()
+    with offload(model, "cpu", weights="int4") as handle:
+        expected, (first,) = model(x), folder.glob("*.safetensors")
+        monkeypatch.setenv("SPILLWAY_CACHE_LIMIT", f"{first.stat().st_size * 3 // 2048} KB")
+        result_of(stack(seed=1))
+        assert not first.exists()
+        result_of(stack())
+        handle.free_vram()
+        assert first.exists() and torch.equal(model(x), expected)
 
 
 def test_the_cap_drops_the_least_recently_used_and_only_our_own_files(folder, monkeypatch, encoded):

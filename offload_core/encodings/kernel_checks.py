@@ -44,15 +44,19 @@ def _require(is_right: bool, kernel: str) -> None:
         raise DisagreementError(f"the kernel that {kernel} gave a wrong result on this card")
 
 
+def _is_product(y: torch.Tensor, x: torch.Tensor, weights: torch.Tensor) -> bool:
+    """But for a few roundings, since the order of a sum depends on the card. The results are about 1."""
+    return torch.allclose(y.cpu().double(), x.double() @ weights.double().t(), rtol=0.02, atol=0.01)
+
+
 def _check_marlin(kernels: Marlin, device: torch.device) -> None:
     random, packed_as, shape = _Random(), packing.Format(4, 64), (32, 1024)
     codes = random.whole(-128, 128, *packed_as.codes_shape(*shape)).to(torch.int8)
     scales, x = (random.normal(*size).div(16).to(_BF16) for size in (packed_as.scales_shape(*shape), (3, shape[1])))
     weights, on_card = packing.decode(codes, scales, packed_as, _BF16), (codes.to(device), scales.to(device))
     _require(torch.equal(kernels.decode(*on_card, packed_as, _BF16).cpu(), weights), "decodes")
-    y = kernels.multiply(x.to(device), *on_card, packed_as, shape[0], None, None, None).cpu()
-    # The order of a sum depends on the card.
-    _require(torch.allclose(y.double(), x.double() @ weights.double().t(), rtol=0.02, atol=0.01), "multiplies")
+    y = kernels.multiply(x.to(device), *on_card, packed_as, shape[0], None, None, None)
+    _require(_is_product(y, x, weights), "multiplies")
 
 
 def _check_lossless(kernels: Lossless, device: torch.device) -> None:
@@ -80,14 +84,21 @@ def _check_gguf(kernels: Gguf, device: torch.device) -> None:
 
 def _check_eight_bit(kernels: EightBitKernels, device: torch.device) -> None:
     random = _Random()
-    rows = random.normal(4, 256).to(_BF16)
-    pairs = zip(kernels.quantize(rows.to(device), torch.int8), eight_bit.quantize(rows, torch.int8), strict=True)
-    _require(all(torch.equal(ours.cpu(), expected) for ours, expected in pairs), "quantizes")
-    sums, expected = random.whole(-99999, 99999, 4, 64).int(), torch.zeros(4, 64, dtype=_BF16)
-    row_scales, scales, ours = random.normal(4), random.normal(64), expected.to(device, copy=True)
-    eight_bit.scale_sums(sums, row_scales, scales, None, expected)
-    kernels.scale_sums(sums.to(device), row_scales.to(device), scales.to(device), None, ours)
-    _require(torch.equal(ours.cpu(), expected), "scales sums")
+    rows, expected = random.normal(4, 256).to(_BF16), torch.zeros(4, 16, dtype=_BF16)
+    x, weight = (eight_bit.quantize(each, torch.int8) for each in (rows, random.normal(16, 256) / 16))
+    x_on_card, weight_on_card = (eight_bit.Operand(*(part.to(device) for part in each)) for each in (x, weight))
+    quantized = kernels.quantize(rows.to(device), torch.int8)
+    _require(all(torch.equal(ours.cpu(), part) for ours, part in zip(quantized, x, strict=True)), "quantizes")
+    sums, ours = (x.codes.double() @ weight.codes.double().t()).int(), expected.to(device, copy=True)
+    eight_bit.scale_sums(sums, x.scales, weight.scales, None, expected)
+    if kernels.multiplies:
+        kernels.multiply_int8(x_on_card, weight_on_card, None, ours)
+    else:
+        kernels.scale_sums(sums.to(device), x_on_card.scales, weight_on_card.scales, None, ours)
+    _require(torch.equal(ours.cpu(), expected), "multiplies")
+    values = eight_bit.rotated(weight.codes, eight_bit.rotation_stages(torch.int8, 256)) * weight.scales[:, None]
+    y = kernels.multiply_few_rows(rows.to(device), weight_on_card, None)
+    _require(_is_product(y, rows, values), "multiplies few rows")
 
 
 def _low_rank_case() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -180,6 +180,8 @@ jobs = {
     "gguf.cu": gguf.constants(gguf.FORMATS["Q4_K"], bf16),
     "operands.cu": eight_bit.constants(bf16, eight_bit.FP8, 3072),
     "sums.cu": eight_bit.sums_constants(bf16),
+    "product.cu": eight_bit.product_constants(bf16),
+    "few_rows.cu": eight_bit.few_rows_constants(bf16, eight_bit.INT8, 3072),
     "low_rank.cu": low_rank.constants(torch.float8_e4m3fn, bf16, 16),
     "float32.cu": float32.constants(bf16),
 }

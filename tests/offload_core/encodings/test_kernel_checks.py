@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from spillway.kernels.lossless import exponents
 from spillway.kernels.marlin import packing
 from spillway.kernels.runtime.nvrtc import CompileError
 from spillway.offload_core.encodings import on_card
+from spillway.offload_core.encodings.eight_bit import EightBit, few_rows_product
 from spillway.offload_core.encodings.kernel_checks import KERNEL_CHECKS, DisagreementError
 
 CPU = torch.device("cpu")
@@ -28,11 +30,21 @@ def add(source, scale, up, down, strength, target):
     target.copy_(source.to(target.dtype) + strength * (up.float() @ down.float()).to(target.dtype))
 
 
+def multiply_int8(x, weight, bias, target):
+    eight_bit.scale_sums(x.codes.double() @ weight.codes.double().t(), x.scales, weight.scales, bias, target)
+
+
+def multiply_few_rows(x, weight, bias):
+    return few_rows_product(EightBit("int8"), x, weight._asdict(), weight.codes.shape, bias)
+
+
+EIGHT_BIT = {"quantize": eight_bit.quantize, "multiply_few_rows": multiply_few_rows}
 SOUND = {
     "lossless": {"encode": exponents.encode, "decoder": lambda scheme, _: lambda *job: exponents.decode(scheme, *job)},
     "GGUF": {"decode": lambda data, kind, *rest: gguf.decode(data, FORMATS[kind], *rest)},
     "int4 and int8": {"decode": packing.decode, "multiply": multiply},
-    "8-bit compute": {"quantize": eight_bit.quantize, "scale_sums": eight_bit.scale_sums},
+    "8-bit compute": EIGHT_BIT | {"multiply_int8": multiply_int8},
+    "8-bit compute, on RTX 20": EIGHT_BIT | {"scale_sums": eight_bit.scale_sums},
     "LoRAs": {"add": add},
     "LoRAs in float32": {"add": lambda target, *job: add(target, None, *job, target)},
 }
@@ -54,15 +66,16 @@ def spoilt(kernel):
 
 
 def stand_in(kernels):
-    return type("StandIn", (), {name: staticmethod(kernel) for name, kernel in kernels.items()})()
+    return SimpleNamespace(**kernels, multiplies="multiply_int8" in kernels)
 
 
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("name", {**CHECKS, **SOUND})
 def test_a_check_passes_right_kernels_and_finds_each_wrong_one(name):
-    CHECKS[name].run(stand_in(SOUND[name]), CPU)
+    check = CHECKS[name.partition(",")[0]]
+    check.run(stand_in(SOUND[name]), CPU)
     for key, kernel in SOUND[name].items():
         with pytest.raises(DisagreementError):
-            CHECKS[name].run(stand_in(SOUND[name] | {key: spoilt(kernel)}), CPU)
+            check.run(stand_in(SOUND[name] | {key: spoilt(kernel)}), CPU)
 
 
 @pytest.mark.parametrize("fault", [None, "gave a wrong result", "did not compile", "out of memory"])

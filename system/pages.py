@@ -4,10 +4,19 @@ import ctypes
 import mmap
 import sys
 
-__all__ = ["commit", "committable_bytes", "decommit", "is_in_ram", "leave_working_set", "release", "reserve"]
+__all__ = [
+    "commit",
+    "committable_bytes",
+    "decommit",
+    "executable",
+    "is_in_ram",
+    "leave_working_set",
+    "release",
+    "reserve",
+]
 
 if sys.platform == "win32":
-    from .windows.kernel32 import commit, committable_bytes, decommit, leave_working_set, release, reserve
+    from .windows.kernel32 import commit, committable_bytes, decommit, executable, leave_working_set, release, reserve
 
     def is_in_ram(address: int) -> bool:
         """Windows does not tell of its file cache."""
@@ -38,6 +47,15 @@ else:
 
     def release(address: int, nbytes: int) -> None:
         _libc.munmap(address, nbytes)
+
+    def executable(code: bytes) -> int:
+        """Returns the address of a copy that can be run, and is never freed."""
+        address = reserve(len(code))
+        if commit(address, len(code)):
+            ctypes.memmove(address, code, len(code))
+            if not _libc.mprotect(address, len(code), mmap.PROT_READ | mmap.PROT_EXEC):
+                return address
+        raise OSError("the system does not let this process run code of its own")
 
     def is_in_ram(address: int) -> bool:
         """Whether a mapped file's page is in the file cache."""

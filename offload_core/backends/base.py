@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from ...system.native_calls import Call
 from ...system.windows.dxgi import Adapter
 from ..base.sizes import ALIGNMENT
 from ..base.system_ram import headroom, system_ram
@@ -38,6 +39,13 @@ class PastEvent:
 
     def elapsed_time(self, end_event: "PastEvent", /) -> float:
         return (end_event.time - self.time) * 1000
+
+
+class Wait(NamedTuple):
+    """Two ways to sleep, on any thread, until something has finished."""
+
+    sleep: Callable[[], object]
+    calls: Sequence[Call]  # For a `CallThread`.
 
 
 class Piece(NamedTuple):
@@ -131,9 +139,9 @@ class Backend:
         copy_pieces(target, pieces)
         return Transfer(started, PastEvent())
 
-    def copies_so_far(self) -> Callable[[], object]:
-        """Returns a call that sleeps, on any thread, until the copies enqueued up to now have finished."""
-        return lambda: None
+    def copies_so_far(self) -> Wait:
+        """For the copies enqueued up to now."""
+        return Wait(lambda: None, ())
 
     def wait(self, event: Event) -> None:
         """Make the compute stream wait for an event of the copy stream."""

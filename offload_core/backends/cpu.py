@@ -3,15 +3,16 @@
 import ctypes
 import mmap
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from ...system.native_calls import Gate
 from ..base.sizes import MIB
 from .address_space import AddressSpace, page_size, paged_or_plain
-from .base import Backend, Event, Piece, Transfer
+from .base import Backend, Event, Piece, Transfer, Wait
 from .host_pages import HostReservation
 
 _LARGEST_PAGE = 2 * MIB
@@ -50,8 +51,11 @@ class CpuBackend(Backend):
         started = self._record() if timed else None
         return Transfer(started, CopyEvent(self.copy_stream.submit(_move, target, pieces)))
 
-    def copies_so_far(self) -> Callable[[], object]:
-        return self._record().synchronize
+    def copies_so_far(self) -> Wait:
+        gate = Gate()
+        calls = gate.calls
+        self.copy_stream.submit(gate.open)
+        return Wait(gate, calls)
 
     def synchronize(self) -> None:
         self._record().synchronize()

@@ -10,6 +10,7 @@ import torch
 from cuda.bindings import driver
 
 from ...kernels.runtime.launch import DriverError, checked
+from ...system.native_calls import Call
 from ..base.sizes import MIB
 from .address_space import AddressSpace, page_size, paged_or_plain
 from .base import Piece
@@ -17,6 +18,7 @@ from .torch_cuda import REGISTER_PORTABLE, TorchCudaBackend, register_flags
 
 _LARGEST_PAGE = 32 * MIB
 _REGISTER_DEVICE_MAP = 0x02
+_DRIVER_INTERFACE = 12000  # CUDA 12.0's.
 
 
 @contextlib.contextmanager
@@ -102,6 +104,11 @@ class CudaBackend(TorchCudaBackend):
         self._has_virtual_memory = bool(checked(driver.cuDeviceGetAttribute(supported, card)))
         self._copy_stream_handle = driver.CUstream(self.copy_stream.cuda_stream)
         self.context = checked(driver.cuDevicePrimaryCtxRetain(card))
+        set_current, self._await_event = (
+            int(checked(driver.cuGetProcAddress(name, _DRIVER_INTERFACE, 0)[:2]))
+            for name in (b"cuCtxSetCurrent", b"cuEventSynchronize")
+        )
+        self._make_current = Call(set_current, (int(self.context),))
         self.page_properties = driver.CUmemAllocationProp()
         self.page_properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self.page_access = driver.CUmemAccessDesc()
@@ -141,6 +148,9 @@ class CudaBackend(TorchCudaBackend):
     # Every layer calls these, so they skip torch's wrappers.
     push_range = staticmethod(torch._C._nvtx.rangePushA)
     pop_range = staticmethod(torch._C._nvtx.rangePop)
+
+    def _calls_to_await(self, event: torch.cuda.Event) -> Sequence[Call]:
+        return self._make_current, Call(self._await_event, (event.cuda_event,), event)
 
     def _enqueue_copy(self, target: torch.Tensor, pieces: Sequence[Piece]) -> None:
         base = target.data_ptr()

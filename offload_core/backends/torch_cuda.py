@@ -2,14 +2,15 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import cast
 
 import torch
 
+from ...system.native_calls import Call, PythonCall
 from ...system.windows.dxgi import adapter_of_cuda_device
 from .address_space import AddressSpace, PlainSpace
-from .base import Backend, DeviceMemory, Event, Piece, Transfer, copy_pieces
+from .base import Backend, DeviceMemory, Event, Piece, Transfer, Wait, copy_pieces
 
 REGISTER_PORTABLE, REGISTER_READ_ONLY = 0x01, 0x08
 # Far more than are ever awaited at once. Were one reused too soon, its waiter would only wait longer than it must.
@@ -79,7 +80,7 @@ class TorchCudaBackend(Backend):
         self._enqueue_copy(target, pieces)
         return Transfer(started, self._copies.record(timed))
 
-    def copies_so_far(self) -> Callable[[], object]:
+    def copies_so_far(self) -> Wait:
         event = next(self._sleepers)
         event.record(self.copy_stream)
 
@@ -88,13 +89,17 @@ class TorchCudaBackend(Backend):
                 if not event.query():  # Which, unlike waiting, keeps the GIL.
                     event.synchronize()
 
-        return sleep
+        return Wait(sleep, self._calls_to_await(event) or [PythonCall(sleep).call])
 
     def wait(self, event: Event) -> None:
         cast(torch.cuda.Event, event).wait(self._compute().stream)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
+
+    def _calls_to_await(self, event: torch.cuda.Event) -> Sequence[Call]:
+        """None, unless the driver's own functions are at hand."""
+        return ()
 
     def _share_with_copy_stream(self, buffer: torch.Tensor) -> None:
         # torch may hand out a block that enqueued kernels still use, or take one back that copies still fill.

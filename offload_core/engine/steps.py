@@ -152,7 +152,7 @@ class Steps:
                 # The device reads a file's pages later than it is told to. A run waits for that only at its end.
                 if not self._runs and files and (trace.streamed_bytes or trace.loaded_bytes):
                     wait = (
-                        self._backend.copies_so_far()
+                        self._backend.copies_so_far().sleep
                         if trace.started is None
                         else self._backend.record_event().synchronize
                     )

@@ -20,6 +20,8 @@ this function, assembled by GNU as:
 
 import ctypes
 
+from ...system.native_calls import assembled
+
 _X86_64 = """
     488b05c9ffffff |        mov rax, [rip + si_addr]
     488b0406       |        mov rax, [rsi + rax]
@@ -98,4 +100,4 @@ class Constants(ctypes.Structure):
 
 def machine_code(processor: str) -> bytes:
     """Empty for a processor that has none."""
-    return bytes.fromhex("".join(line.partition("|")[0] for line in _LISTINGS.get(processor, "").splitlines()))
+    return assembled(_LISTINGS.get(processor, ""))

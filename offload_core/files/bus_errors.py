@@ -14,6 +14,8 @@ import sys
 import threading
 import weakref
 
+from ...system.native_calls import address_of
+from ...system.pages import executable
 from .bus_error_handler import Constants, Range, machine_code
 
 logger = logging.getLogger(__name__)
@@ -61,7 +63,6 @@ else:
     _SA_SIGINFO, _SA_ONSTACK, _SI_ADDR_OFFSET = (0x40, 0x01, 24) if _IS_MAC else (0x04, 0x08000000, 16)
     _MAP_FIXED = 0x10
     _libc = ctypes.CDLL(None, use_errno=True)
-    _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     _handlers: set[int] = set()
 
     class _Action(ctypes.Structure):
@@ -92,19 +93,12 @@ else:
         code = machine_code(platform.machine())
         if not code or sys.platform not in ("linux", "darwin"):
             raise OSError(f"there is no handler for {sys.platform} on {platform.machine()}")
-        functions = {
-            name: ctypes.cast(_libc[name.rstrip("_")], ctypes.c_void_p).value for name in ("mmap", "signal", "raise_")
-        }
+        functions = {name: address_of(_libc[name.rstrip("_")]) for name in ("mmap", "signal", "raise_")}
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
         constants = Constants(ctypes.addressof(_ranges), _SI_ADDR_OFFSET, flags, earlier=earlier, **functions)
-        page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-        page.write(bytes(constants) + code)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
-        if _libc.mprotect(address, len(page), mmap.PROT_READ | mmap.PROT_EXEC):
-            raise OSError("the system does not let this process run the handler")
-        # A fault may come while Python shuts down, so the page and the list are never freed.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((page, _ranges, _unused)))
-        entry = address + ctypes.sizeof(constants)
+        entry = executable(bytes(constants) + code) + ctypes.sizeof(constants)
+        # A fault may come while Python shuts down, so the list is never freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((_ranges, _unused)))
         _handlers.add(entry)
         return entry
 

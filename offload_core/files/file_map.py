@@ -19,7 +19,7 @@ from ..base.errors import CheckpointError
 from ..base.sizes import align_up
 from .bus_errors import Guard
 from .checksums import Checksums
-from .file_reads import SECTOR, read_at
+from .file_reads import SECTOR, NativeReads, read_at
 from .file_versions import FileWatch
 
 _LOAD_AGAIN = "Load it again; in ComfyUI, queue the job again."
@@ -55,6 +55,7 @@ class FileMap(mmap.mmap):
     watch: FileWatch | None  # A spill file has none, since its tensors may be written.
     checksums: Checksums | None  # Only files of the cache have them.
     complaint: str | None  # Why the file can no longer be used, once that is known.
+    native_reads: NativeReads  # Only of bytes that are `is_sound`.
     _descriptor: int
     _guard: Guard | None
     _link_views: list[LinkView]
@@ -79,7 +80,7 @@ class FileMap(mmap.mmap):
         file_map.address = _tensor_on(file_map, torch.uint8).data_ptr()
         file_map.path, file_map.watch = path and path.absolute(), watch
         file_map.checksums = file_map.complaint = None
-        file_map._descriptor = descriptor
+        file_map._descriptor, file_map.native_reads = descriptor, NativeReads(descriptor)
         file_map._guard = None if path is None else Guard(file_map, file_map.address)
         file_map._link_views = []
         with _maps_lock:
@@ -117,6 +118,10 @@ class FileMap(mmap.mmap):
                 self._check(checksums, offset + done - lead, sector, cached=True)
                 target[done : done + count] = sector[lead : lead + count]
                 done += count
+
+    def is_sound(self, offset: int, nbytes: int) -> bool:
+        """Whether nothing is left to check of these bytes."""
+        return self.checksums is None or self.checksums.are_checked(offset, nbytes)
 
     def require_sound(self, offset: int, nbytes: int, through: LinkView | None = None) -> None:
         """Check a cached file's bytes against their checksums, once, and mend them. Call before using the map."""

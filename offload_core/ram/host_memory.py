@@ -20,7 +20,7 @@ from ..base.system_ram import anonymous_pages
 from ..planner.tiers import Streamed, Tier, choose_tiers
 from ..weights.source import Source
 from ..weights.weight import Weight
-from . import gil, pressure, read_ahead
+from . import pressure, read_ahead
 from .file_cache import FileCache, drop_from_cache
 from .locked_pages import LockedPages, Tally, locked_by_all_models
 from .locker import Locker, Locks, locked_size
@@ -153,8 +153,7 @@ class HostMemory:
     def stepping(self) -> Iterator[None]:
         self._is_stepping = True
         try:
-            with contextlib.nullcontext() if self._stager is None else gil.shared_promptly():
-                yield
+            yield
         except BaseException:
             self._locker.cancel_waiting()  # Or a cancelled run would go on reading the whole file.
             raise

@@ -5,31 +5,24 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
+from ...system.native_calls import CallThread
 from ..backends.base import Event, Transfer
 from ..base.sizes import KIB, MIB
 from ..weights.source import Source
 from .locker import Locks
-from .staging_slot import Chunk, StagingSlot, cut_into_chunks
+from .staging_slot import Chunk, Filling, StagingSlot, cut_into_chunks
 
 SMALLEST_RING = 64 * KIB
-# Each chunk takes the GIL from the compute thread, so slots are as large as leaves one for every reader.
+# Each chunk costs the compute thread time, so slots are as large as leaves one for every reader.
 _FEWEST_SLOTS = 16
 _SMALLEST_SLOT = 16 * KIB
 _LARGEST_SLOT = 16 * MIB
 # One thread reads the page cache far more slowly than the link carries. Two cores are left for Python and the driver.
 READERS = min(16, max(4, (os.cpu_count() or 1) - 2))
-
-
-class _Read(NamedTuple):
-    slot: StagingSlot
-    chunk: Chunk
-    job: Future[None]
 
 
 @dataclass(eq=False)
@@ -38,7 +31,7 @@ class _Send:
 
     source: Source
     chunks: Sequence[Chunk]
-    reads: deque[_Read] = field(default_factory=deque)
+    reads: deque[Filling] = field(default_factory=deque)
     started: int = 0
 
 
@@ -46,6 +39,7 @@ class Stager:
     """Only the compute thread calls it, and only that thread enqueues copies, so their order stays the ring's.
 
     A slot goes to its next reader as soon as its copy is enqueued. It is the reader that waits for that copy.
+    The readers take chunks in turn, and run no Python but to allocate a slot or to check a cached file.
     """
 
     def __init__(self, locks: Locks, nbytes: int, is_locked: Callable[[Source], object]) -> None:
@@ -62,8 +56,10 @@ class Stager:
         self._repeating: Collection[Source] = ()
         self._uncached: Collection[Source] = ()
         self._in_order = False
-        self._readers = ThreadPoolExecutor(READERS, thread_name_prefix="spillway-read")
-        weakref.finalize(self, self._readers.shutdown, wait=False, cancel_futures=True)
+        self._readers: dict[int, CallThread] = {}
+        self._turns = itertools.cycle(range(READERS))
+        self._close_readers = weakref.finalize(self, _close, self._readers)
+        self._close_readers.atexit = False
 
     def follow(
         self, order: Sequence[Source], repeating: Collection[Source], uncached: Collection[Source], in_order: bool
@@ -81,13 +77,11 @@ class Stager:
     def is_ready(self, source: Source) -> bool:
         """Whether `send` would not wait for a reader."""
         send = next((send for send in self._sends if send.source is source), None)
-        return send is None or (send.started == len(send.chunks) and all(read.job.done() for read in send.reads))
+        return send is None or (send.started == len(send.chunks) and all(read.is_done() for read in send.reads))
 
     def send(self, source: Source, target: torch.Tensor, after: Sequence[Event], timed: bool) -> list[Transfer]:
         """Enqueue the copies a few chunks at a time, so a weight may be larger than the ring."""
         send = self._take_send(source)
-        if any(read.job.done() and read.job.exception() for read in send.reads):
-            self._abandon(send)  # It may have failed a run ago, and the disk be back since.
         transfers: list[Transfer] = []
         try:
             while send.reads or send.started < len(send.chunks):
@@ -95,7 +89,7 @@ class Stager:
                 self.read_ahead()
                 batch = list(itertools.islice(send.reads, self._spare_slots))
                 for read in reversed(batch):  # The last ends last, so this thread wakes once.
-                    read.job.result()
+                    read.finish()
                 pieces = [piece for read in batch for piece in read.slot.pieces(read.chunk)]
                 transfers.append(self._backend.copy(target, pieces, () if transfers else after, timed))
                 copied = self._backend.copies_so_far()
@@ -120,7 +114,7 @@ class Stager:
 
     def close(self) -> None:
         self.follow((), (), (), in_order=False)
-        self._readers.shutdown(wait=False)
+        self._close_readers()
         for slot in self._free:
             slot.close()
 
@@ -146,15 +140,21 @@ class Stager:
     def _start_reads(self, send: _Send, leaving: int) -> None:
         source = send.source
         while send.started < len(send.chunks) and len(self._free) > leaving:
-            slot, chunk = self._free.popleft(), send.chunks[send.started]
-            job = self._readers.submit(slot.fill, chunk, source not in self._uncached, source.name, slot.last_use)
-            send.reads.append(_Read(slot, chunk, job))
+            if (turn := next(self._turns)) not in self._readers:
+                self._readers[turn] = CallThread(f"spillway-read_{turn}")
+            chunk, cached = send.chunks[send.started], source not in self._uncached
+            send.reads.append(Filling(self._free[0], chunk, self._readers[turn], turn, cached))
+            self._free.popleft()
             send.started += 1
 
     def _abandon(self, send: _Send) -> None:
         send.started = 0
         while send.reads:
-            slot, _, job = send.reads.popleft()
-            if not job.cancel():
-                slot.last_use = job.exception  # Waits for the reader, and does not raise.
-            self._free.append(slot)
+            (read := send.reads.popleft()).abandon()
+            self._free.append(read.slot)
+
+
+def _close(readers: dict[int, CallThread]) -> None:
+    for reader in readers.values():
+        reader.close()
+    readers.clear()

@@ -16,7 +16,7 @@ _NO_BUFFERING, _ERROR_HANDLE_EOF, _LONGEST_READ = 0x20000000, 38, 1 << 30
 _FILE_BASIC_INFO, _CHANGE_TIME = 0, 3
 _TICKS_BEFORE_1970, _NS_PER_TICK = 116444736000000000, 100
 _MEM_COMMIT, _MEM_RESERVE, _MEM_DECOMMIT, _MEM_RELEASE = 0x1000, 0x2000, 0x4000, 0x8000
-_PAGE_NOACCESS, _PAGE_READWRITE = 0x01, 0x04
+_PAGE_NOACCESS, _PAGE_READWRITE, _PAGE_EXECUTE_READ = 0x01, 0x04, 0x20
 
 
 class _MemoryStatus(ctypes.Structure):
@@ -36,7 +36,7 @@ class _MemoryStatus(ctypes.Structure):
 class _Position(ctypes.Structure):
     """`OVERLAPPED`."""
 
-    _fields_ = (("internal", _ADDRESS * 2), ("offset", ctypes.c_uint64), ("event", _HANDLE))
+    _fields_ = (("status", _ADDRESS), ("count", _LENGTH), ("offset", ctypes.c_uint64), ("event", _HANDLE))
 
 
 _library = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -50,7 +50,9 @@ _library.GetFileInformationByHandleEx.argtypes = [_HANDLE, ctypes.c_int, _ADDRES
 _library.VirtualAlloc.argtypes = [_ADDRESS, _LENGTH, _DWORD, _DWORD]
 _library.VirtualAlloc.restype = _ADDRESS
 _library.VirtualFree.argtypes = [_ADDRESS, _LENGTH, _DWORD]
+_library.VirtualProtect.argtypes = [_ADDRESS, _LENGTH, _DWORD, _ADDRESS]
 _library.VirtualUnlock.argtypes = [_ADDRESS, _LENGTH]
+READ_FILE = _library.ReadFile
 
 
 def open_for_reading(path: Path) -> int:
@@ -64,19 +66,23 @@ def open_for_reading(path: Path) -> int:
     return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
 
 
-def read_at(descriptor: int, offset: int, target: memoryview, cached: bool) -> int:
-    # Windows serializes the reads on one handle, so each read has its own.
-    shared = msvcrt.get_osfhandle(descriptor)
-    own = _library.ReOpenFile(shared, _GENERIC_READ, _SHARE_READ_WRITE_DELETE, 0 if cached else _NO_BUFFERING)
-    if own == _INVALID_HANDLE:  # A file that has been deleted cannot be opened again.
-        return _read(shared, offset, target)
-    try:
-        return _read(own, offset, target)
-    finally:
-        _library.CloseHandle(own)
+def reopened(descriptor: int, cached: bool) -> int:
+    """Another descriptor of the same file. That fails for one that has been deleted."""
+    flags = 0 if cached else _NO_BUFFERING
+    handle = _library.ReOpenFile(msvcrt.get_osfhandle(descriptor), _GENERIC_READ, _SHARE_READ_WRITE_DELETE, flags)
+    if handle == _INVALID_HANDLE:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
 
 
-def _read(handle: int, offset: int, target: memoryview) -> int:
+def read_arguments(descriptor: int, offset: int, address: int, nbytes: int) -> tuple[tuple[int, ...], _Position]:
+    """For `READ_FILE`, with the structure that they point to. That then has the count of bytes read."""
+    position = _Position(offset=offset)
+    return (msvcrt.get_osfhandle(descriptor), address, nbytes, 0, ctypes.addressof(position)), position
+
+
+def read(descriptor: int, offset: int, target: memoryview) -> int:
+    handle = msvcrt.get_osfhandle(descriptor)
     start, count, position = ctypes.c_char.from_buffer(target), _DWORD(), _Position(offset=offset)
     references = ctypes.byref(start), min(target.nbytes, _LONGEST_READ), ctypes.byref(count), ctypes.byref(position)
     if not _library.ReadFile(handle, *references) and ctypes.get_last_error() != _ERROR_HANDLE_EOF:
@@ -107,6 +113,16 @@ def reserve(nbytes: int) -> int:
 
 def commit(address: int, nbytes: int) -> bool:
     return _library.VirtualAlloc(address, nbytes, _MEM_COMMIT, _PAGE_READWRITE) is not None
+
+
+def executable(code: bytes) -> int:
+    """Returns the address of a copy that can be run, and is never freed."""
+    address = reserve(len(code))
+    if commit(address, len(code)):
+        ctypes.memmove(address, code, len(code))
+        if _library.VirtualProtect(address, len(code), _PAGE_EXECUTE_READ, ctypes.byref(_DWORD())):
+            return address
+    raise ctypes.WinError(ctypes.get_last_error())
 
 
 def decommit(address: int, nbytes: int) -> None:

@@ -1,5 +1,7 @@
 """A model on a file, and ways to watch or limit what the engine takes from the host."""
 
+import ctypes
+
 import safetensors.torch
 import torch
 from core_support import make_stack
@@ -10,6 +12,8 @@ from spillway.offload_core.base.sizes import GIB
 from spillway.offload_core.base.system_ram import headroom
 from spillway.offload_core.files import file_map
 from spillway.offload_core.files.checkpoint import open_checkpoint
+from spillway.offload_core.files.file_reads import NativeRead, NativeReads
+from spillway.system.native_calls import PythonCall
 
 
 class Driver:
@@ -68,14 +72,32 @@ class Container:
 
 def watch_reads(monkeypatch):
     """Returns a list that gets (offset, bytes, cached) for every read of a model's file."""
-    reads, read_at = [], file_map.read_at
+    reads, read_at, native_read = [], file_map.read_at, NativeReads.__call__
 
     def watched(descriptor, offset, target, cached):
         reads.append((offset, len(target), cached))
         return read_at(descriptor, offset, target, cached)
 
+    def watched_natively(own, reader, offset, address, nbytes, cached, keeping):
+        reads.append((offset, nbytes, cached))
+        return native_read(own, reader, offset, address, nbytes, cached, keeping)
+
     monkeypatch.setattr(file_map, "read_at", watched)
+    monkeypatch.setattr(NativeReads, "__call__", watched_natively)
     return reads
+
+
+def before_native_reads(monkeypatch, action):
+    """The reader calls `action` first, and makes the read only if that returns True."""
+    native_read = NativeReads.__call__
+
+    def changed(*job):
+        (call, count), results = native_read(*job), []
+        function = ctypes.CFUNCTYPE(*[ctypes.c_uint64] * (1 + len(call.arguments)))(call.function)
+        step = PythonCall(lambda: action() and results.append(function(*call.arguments)))
+        return NativeRead(step.call._replace(keeping=(step, call)), lambda _: sum(map(count, results)))
+
+    monkeypatch.setattr(NativeReads, "__call__", changed)
 
 
 def stack_on_file(path, device, **shape):

@@ -2,26 +2,25 @@ import errno
 import itertools
 import mmap
 import random
-import sys
 import threading
 import time
-from concurrent.futures import wait
 
 import pytest
 import torch
 from core_support import delay_compute_at_random, delay_copies, make_stack, size_of, stall_compute
 from hypothesis import given
 from hypothesis import strategies as st
-from ram_support import settle, watch_reads
+from ram_support import before_native_reads, settle, watch_reads
 
 from spillway.offload_core import Scope, offload, to_mmap
 from spillway.offload_core.backends import backend_for
 from spillway.offload_core.base.sizes import KIB
 from spillway.offload_core.files import file_map
 from spillway.offload_core.files.file_reads import SECTOR
-from spillway.offload_core.ram import gil, locker, staging_slot
+from spillway.offload_core.ram import locker, staging_slot
 from spillway.offload_core.ram.staging_slot import cut_into_chunks
 from spillway.offload_core.weights.source import Source
+from spillway.system import native_calls
 
 
 def half_resident(mapped, device, **settings):
@@ -170,17 +169,20 @@ def test_a_cancel_stops_locking_ahead(mapped, device, monkeypatch):
     assert settle(handle, *mapped).staged_bytes_per_step == 0
 
 
-def test_the_switch_interval_is_short_only_during_a_staged_step(mapped, device, staged):
-    (model, _, x), usual, seen = mapped, sys.getswitchinterval(), []
-
-    def look_and_fail(*_):
-        seen.append(sys.getswitchinterval())
-        raise KeyboardInterrupt
-
-    with half_resident(mapped, device), pytest.raises(KeyboardInterrupt):
-        next(each for each in model.modules() if isinstance(each, torch.nn.Linear)).register_forward_hook(look_and_fail)
-        model(x)
-    assert (*seen, sys.getswitchinterval()) == pytest.approx((gil.SWITCH_SECONDS, usual), rel=0.02)
+@pytest.mark.parametrize("loop", ["native", "in Python"])
+def test_once_the_ring_is_allocated_readers_run_no_python(mapped, device, staged, monkeypatch, loop):
+    if loop == "in Python":
+        monkeypatch.setattr(native_calls, "native_loop", lambda: None)
+    elif native_calls.native_loop() is None:
+        pytest.skip("needs an x86-64 processor")
+    calls = []
+    monkeypatch.setattr(threading, "_profile_hook", lambda *_: calls.append(threading.current_thread().name))
+    handle = half_resident(mapped, device)
+    settle(handle, *mapped)
+    assert any(name.startswith("spillway-read") for name in calls)
+    calls.clear()
+    assert settle(handle, *mapped).staged_bytes_per_step > 0
+    assert any(name.startswith("spillway-read") for name in calls) == (loop == "in Python")
 
 
 @pytest.mark.parametrize("route", ["direct", "pinned", "staged"])
@@ -219,6 +221,7 @@ def test_staged_is_exact_under_delay_and_in_any_order(mapped, device, staged, mo
     (model, twin, x), chance, read_at = mapped, random.Random(0), file_map.read_at
     if late == "reads":
         monkeypatch.setattr(file_map, "read_at", lambda *read: time.sleep(chance.random() * 0.001) or read_at(*read))
+        before_native_reads(monkeypatch, lambda: time.sleep(chance.random() * 0.001) or True)
     elif late == "copies":
         delay_copies(monkeypatch, device, seconds=0.0005)
     else:
@@ -241,10 +244,10 @@ def test_a_disk_that_goes_away_fails_the_step_and_no_later_one(mapped, device, s
     settle(handle, *mapped)
     with monkeypatch.context() as outage:
         outage.setattr(file_map, "read_at", fail)
+        before_native_reads(outage, lambda: False)
         with pytest.raises(OSError, match="Input/output error"):
             for _ in range(3):
                 model(x)
-        wait([read.job for turn in handle._engine.host._stager._sends for read in turn.reads])
     assert settle(handle, *mapped).pinned_bytes == 0
 
 

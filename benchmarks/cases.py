@@ -9,7 +9,6 @@ PINNED, STAGED, FAST_DISK = "Spillway pinned", "Spillway staged", "ComfyUI --fas
 PACKING, LOSSLESS = "Spillway lossless, first load", "Spillway lossless"
 ROUTES = {SPILLWAY: "direct", PACKING: "direct", LOSSLESS: "direct", PINNED: "pinned", STAGED: "staged"}
 FLAGS = {MMGP: ["--disable-dynamic-vram"], FAST_DISK: ["--fast-disk"]}
-STAGED_RAM = "2 GB"
 UNCHANGED, MORE_VRAM, ALL_IN_VRAM = "no change", "2 GB more", "all in VRAM"
 STEPS = 10
 STEPS_TIMED = 7  # The last ones. Every contender has settled by then.
@@ -33,6 +32,7 @@ class Case:
     free_gib: int | None = None
     lora: bool = False
     vram: str = "auto"
+    ram: str = "2 GB"  # For the contender that stages.
     resident_case: str | None = None  # The same work with everything in VRAM.
     counts_memory: bool = False  # Empties torch's cache between steps, so its times mean nothing.
     from_disk: bool = False  # Spillway is told that the system has no more RAM than its budget.
@@ -95,6 +95,8 @@ CASES = (
     Case("wan-8-bit", "wan", VIDEO, (SPILLWAY,), vram="2 GB", compute="8-bit", beside=("wan", SPILLWAY)),
     Case("budget", "flux", SMALLEST_IMAGE, (SPILLWAY,), vram="4 GB", counts_memory=True),
     Case("disk", "flux", SMALLEST_IMAGE, (STAGED,), free_gib=8, from_disk=True, steps=4),
+    # The model is ten times its VRAM and RAM together.
+    Case("ten-times", "flux", SMALLEST_IMAGE, (STAGED,), vram="1.2 GB", ram="1 GB", from_disk=True, steps=4),
 )
 THIS_CHECKOUT, OTHER_CHECKOUT = "This checkout", "The other"
 _CHECKOUTS = THIS_CHECKOUT, OTHER_CHECKOUT

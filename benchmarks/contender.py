@@ -22,7 +22,6 @@ from cases import (
     PACKING,
     ROUTES,
     STAGED,
-    STAGED_RAM,
     UNCHANGED,
     Case,
     Result,
@@ -49,7 +48,7 @@ def run_case(contender: str, case: Case, folder: Path, stand_in: bool = False, e
     if contender == PACKING:
         shutil.rmtree(folder / "cache", ignore_errors=True)
         case = dataclasses.replace(case, latents=dict([*case.latents.items()][:1]), steps=2)
-    with torch.inference_mode(contender != MMGP), _short_of_ram() if case.from_disk else contextlib.nullcontext():
+    with torch.inference_mode(contender != MMGP), _short_of_ram(case) if case.from_disk else contextlib.nullcontext():
         encoding_seconds = _encode(case, folder) if encodes and case.weights != UNENCODED else 0.0
         with on_card(stand_in) as slowdown:
             results = _sample_each_size(contender, case, folder)
@@ -83,10 +82,10 @@ def _encode(case: Case, folder: Path) -> float:
     return 0.0 if case.lora else seconds
 
 
-def _short_of_ram() -> contextlib.AbstractContextManager[object]:
+def _short_of_ram(case: Case) -> contextlib.AbstractContextManager[object]:
     """Only the reading is replaced. What Spillway then leaves to the disk is read past the page cache."""
     total = system_ram().total
-    reading = Ram(total, headroom(total) + (parse_size(STAGED_RAM).nbytes or 0))
+    reading = Ram(total, headroom(total) + (parse_size(case.ram).nbytes or 0))
     return mock.patch.object(share, "system_ram", lambda: reading)
 
 
@@ -94,7 +93,7 @@ def _load(contender: str, case: Case, folder: Path) -> Any:
     path = str(folder / f"{case.model}.safetensors")
     if contender in ROUTES:
         os.environ[ROUTE_VARIABLE] = ROUTES[contender]
-        ram = STAGED_RAM if contender == STAGED else "auto"
+        ram = case.ram if contender == STAGED else "auto"
         weights = "lossless" if contender in (PACKING, LOSSLESS) else case.weights
         model = SetVRAMBudget.execute(
             load_with_offload(path, weights=weights), vram=case.vram, ram=ram, compute=case.compute

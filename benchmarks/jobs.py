@@ -11,7 +11,8 @@ from processes import comfyui_process
 from testbed.in_process import device_flags, import_checkout
 from testbed.paths import DEV
 
-FREE_GIB = {"prompts": 12, "experts": 12, "mixed": 12, "panel": 12, "step-cache": 8}
+FREE_GIB: dict[str, int | None] = {"prompts": 12, "experts": 12, "mixed": 12, "panel": 12, "step-cache": 8}
+FREE_GIB |= {"32-gib": 8, "16-gib": 8, "experts-in-turn": 8, "generating": None}
 CASES = tuple(FREE_GIB)
 
 
@@ -24,7 +25,7 @@ def _write_models(folder: Path, case: str, small: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, help="default: all")
-    parser.add_argument("--folder", type=Path, default=DEV / "benchmark", help="for the models, about 60 GiB")
+    parser.add_argument("--folder", type=Path, default=DEV / "benchmark", help="for the models, about 80 GiB")
     parser.add_argument("--mixed-jobs", type=int, default=200)
     parser.add_argument("--stand-in", action="store_true", help="compute on 16 multiprocessors")
     parser.add_argument("--disable-dynamic-vram", action="store_true", help="start every server with this flag")
@@ -44,6 +45,7 @@ def main() -> None:
     import job_cases  # These import torch, which a spawned process must leave to ComfyUI.
     import panel_cost
     import step_cache_job
+    import switch_jobs
     from card import Card
     from job_server import Setup
 
@@ -51,7 +53,12 @@ def main() -> None:
     flags = ("--disable-dynamic-vram",) if options.disable_dynamic_vram else ()
     setup = Setup(folder, options.small, options.stand_in, flags)
     print(card.name if card else "CPU", *(["on the stand-in"] if options.stand_in else []), *flags, sep=", ")
+    leave_free = card.leave_free if card else lambda _: None
     runs = {
+        "32-gib": lambda: switch_jobs.little_ram(setup, "flux", 32, leave_free),
+        "16-gib": lambda: switch_jobs.little_ram(setup, "flux-scaled-fp8", 16, leave_free),
+        "experts-in-turn": lambda: switch_jobs.experts_in_turn(setup),
+        "generating": lambda: switch_jobs.generating(setup),
         "prompts": lambda: job_cases.prompts(setup),
         "experts": lambda: job_cases.experts(setup),
         "mixed": lambda: job_cases.mixed(setup, options.mixed_jobs),
@@ -59,8 +66,7 @@ def main() -> None:
         "step-cache": lambda: step_cache_job.measure(setup),
     }
     for case in cases:
-        if card is not None:
-            card.leave_free(FREE_GIB[case])
+        leave_free(FREE_GIB[case])
         print(f"\n{runs[case]()}", flush=True)
 
 

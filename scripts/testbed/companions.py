@@ -7,6 +7,7 @@ import comfy.clip_model
 import comfy.ldm.models.autoencoder
 import comfy.ldm.modules.diffusionmodules.openaimodel
 import comfy.ops
+import comfy.text_encoders.llama
 import comfy.text_encoders.t5
 import torch
 
@@ -20,6 +21,12 @@ def clip_l_shapes(**changes: Any) -> Shapes:
 
 def t5_shapes(size: str = "xxl", **changes: Any) -> Shapes:
     return _text_encoder(comfy.text_encoders.t5.T5, f"text_encoders/t5_config_{size}.json", changes)
+
+
+def qwen3_shapes(small: bool) -> Shapes:
+    """Of the 4B model or, if `small`, the 0.6B."""
+    model_class = comfy.text_encoders.llama.Qwen3_06B if small else comfy.text_encoders.llama.Qwen3_4B
+    return shapes_of(model_class, config_dict={}, dtype=None)
 
 
 def vae_shapes(channels: int, decoder_width: int = 128) -> Shapes:

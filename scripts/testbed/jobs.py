@@ -31,8 +31,8 @@ def flux_job(model: str, encoders: list[str], vae: str, prompt: str, pixels: int
     return loaders | _picture([[key, 0] for key in loaders], prompt, "EmptySD3LatentImage", pixels, steps)
 
 
-def experts_job(names: tuple[str, str], seed: int, size: dict[str, int]) -> Workflow:
-    """Two steps on each, as Wan 2.2 divides them."""
+def experts_job(names: tuple[str, str], seed: int, size: dict[str, int], steps: int = 2) -> Workflow:
+    """So many steps on each, as Wan 2.2 divides them."""
     workflow = {
         "text": node("RandomConditioning", model=["expert0", 0], seed=0, tokens=512),
         "latent0": node("EmptyHunyuanLatentVideo", **size, batch_size=1),
@@ -44,8 +44,8 @@ def experts_job(names: tuple[str, str], seed: int, size: dict[str, int]) -> Work
         workflow[f"latent{index + 1}"] = node(
             "KSamplerAdvanced",
             **{"model": [f"expert{index}", 0], "positive": ["text", 0], "negative": ["text", 0], **_EULER},
-            **{"latent_image": [f"latent{index}", 0], "noise_seed": seed, "steps": 4, "add_noise": noise},
-            **{"start_at_step": 2 * index, "end_at_step": 2 * index + 2, "return_with_leftover_noise": noise},
+            **{"latent_image": [f"latent{index}", 0], "noise_seed": seed, "steps": 2 * steps, "add_noise": noise},
+            **{"start_at_step": steps * index, "end_at_step": steps * (index + 1), "return_with_leftover_noise": noise},
         )
     return workflow
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ class Listener:
     def __init__(self, server: Server) -> None:
         self.client_id = uuid.uuid4().hex
         self.received: dict[str, list[Any]] = defaultdict(list)  # By the message's type.
+        self.times: dict[str, list[float]] = defaultdict(list)  # When each of those came.
         self._server = server
 
     def watch(self, watching: bool = True) -> Any:
@@ -29,6 +31,7 @@ class Listener:
             async for message in socket:
                 if message.type is aiohttp.WSMsgType.TEXT:
                     body = message.json()
+                    self.times[body["type"]].append(time.perf_counter())
                     self.received[body["type"]].append(body["data"])
 
 

@@ -28,7 +28,7 @@ def write_models(folder: Path, case: str, small: bool) -> None:
     contents = {
         "step-cache": {"flux": random_weights(flux, torch.bfloat16), "lora": checkpoints.random_lora(flux, LORA_RANK)},
         "panel": {"narrow-flux" if small else "flux": random_weights(deep_flux, torch.bfloat16)},
-        **dict.fromkeys(("prompts", "32-gib"), {"flux": random_weights(flux, torch.bfloat16), **around_flux}),
+        **{key: {"flux": random_weights(flux, torch.bfloat16), **around_flux} for key in ("prompts", "32-gib")},
         "16-gib": {"flux-scaled-fp8": scaled_fp8, **around_flux},
         **dict.fromkeys(("experts", "experts-in-turn"), experts),
         "generating": {"qwen3": random_weights(companions.qwen3_shapes(small), torch.bfloat16)},

@@ -171,7 +171,13 @@ def _disk_rows(cases: Sequence[Case], results: Sequence[Result]) -> Iterator[lis
         if result.read_bytes_per_second and any(case.from_disk and case.name == result.case for case in cases):
             nbytes, seconds, disk = result.report["disk_bytes_per_step"], _median(result), result.read_bytes_per_second
             rates = (f"{rate / 1e9:.2f}" for rate in (nbytes / seconds, disk))
-            yield [result.size, f"{seconds:.2f} s", _gib(nbytes), *rates, f"{nbytes / seconds / disk:.0%}"]
+            yield [
+                f"{result.case}, {result.size}",
+                f"{seconds:.2f} s",
+                _gib(nbytes),
+                *rates,
+                f"{nbytes / seconds / disk:.0%}",
+            ]
 
 
 def _median(result: Result) -> float:

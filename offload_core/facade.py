@@ -49,6 +49,6 @@ from .planner.job import FEWEST_PASSES_TO_DISPLACE
 from .ram.locked_pages import locked_by_all_models
 from .ram.share import ApplicationRam, unlocked_available
 from .vram.allowance import DEFAULT_KEEP_FREE, Budget
-from .vram.arbiter import arbiter_for
+from .vram.arbiter import Arbiter, arbiter_for
 from .weights.placeholder import is_left_over, own_copy_of
 from .weights.recipe import Branch, Patch, Recipe

@@ -3,7 +3,7 @@
 import functools
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +36,9 @@ def share_out(running: Engine, job: Sequence[Expected], next_job: Sequence[Path]
     ram_bytes, lockable_bytes = running.host.share.of_all_models()
     staging_bytes = running.host.room().staging_bytes + sum(each.host.staging_bytes for each in engines[1:])
     stages = [_stage(each, running) for each in job]
-    vram_bytes = {engine.backend.device: engine.arbiter.pool(engine.arbiter.capacity(), 0) for engine in engines}
+    vram_bytes: dict[Hashable, int] = {
+        engine.backend.device: engine.arbiter.pool(engine.arbiter.capacity(), 0) for engine in engines
+    }
     shares = plan_job(stages, vram_bytes, ram_bytes - staging_bytes, lockable_bytes - staging_bytes)
     for (model, _), stage, share in zip(job, stages, shares, strict=True):
         if isinstance(model, Engine):

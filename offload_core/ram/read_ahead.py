@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...system.files import open_shared
 from ..base.sizes import MIB
+from ..files.file_reads import read_at
 from ..weights.source import Source
 
 logger = logging.getLogger(__name__)
@@ -14,7 +15,7 @@ logger = logging.getLogger(__name__)
 _READ_BYTES = 16 * MIB
 
 # Given a buffer to read into, it makes one read each time that it is advanced.
-Reading = Callable[[memoryview], Iterator[object]]
+Reading = Callable[[memoryview], Iterator[None]]
 
 _lock = threading.Lock()
 _current: tuple[threading.Thread, threading.Event] | None = None
@@ -43,20 +44,24 @@ def finish() -> None:
 
 
 def of_source(source: Source, when_read: Callable[[Source], object]) -> Reading:
-    def reads(buffer: memoryview) -> Iterator[object]:
+    def reads(buffer: memoryview) -> Iterator[None]:
         for (_, data), span in zip(source.pieces, source.spans, strict=True):
-            for done in range(0, data.numel() if span else 0, len(buffer)):
-                nbytes = min(len(buffer), data.numel() - done)
-                yield span and span.file_map.read_into(span.offset + done, buffer[:nbytes], nbytes)
+            if span is not None:
+                for done in range(0, data.numel(), len(buffer)):
+                    nbytes = min(len(buffer), data.numel() - done)
+                    span.file_map.read_into(span.offset + done, buffer[:nbytes], nbytes)
+                    yield
         when_read(source)
 
     return reads
 
 
 def of_file(path: Path, when_read: Callable[[Path], object]) -> Reading:
-    def reads(buffer: memoryview) -> Iterator[object]:
+    def reads(buffer: memoryview) -> Iterator[None]:
         with open_shared(path) as file:
-            yield from iter(lambda: file.readinto(buffer), 0)
+            for offset in range(0, path.stat().st_size, len(buffer)):
+                read_at(file.fileno(), offset, buffer, cached=True)
+                yield
         when_read(path)
 
     return reads

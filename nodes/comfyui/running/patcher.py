@@ -13,7 +13,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 from comfy.quant_ops import QuantizedTensor
 
-from ....offload_core.facade import EncodedWeight, Priority, arbiter_for, resolve_device, with_parts
+from ....offload_core.facade import Arbiter, EncodedWeight, Priority, arbiter_for, resolve_device, with_parts
 from ..origin import Kind, Origin
 from ..reloading import reloading_if_a_file_changed
 from ..settings import HasSettings
@@ -211,7 +211,7 @@ class SpillwayPatcher(HasSettings, ModelPatcher):
         return self.model.state_dict_for_saving(network, *args, **kwargs)
 
     @property
-    def _arbiter(self) -> Any:
+    def _arbiter(self) -> Arbiter:
         held = held_model(self.model)
         return arbiter_for(resolve_device(self.load_device)) if held is None else held.controls.arbiter
 

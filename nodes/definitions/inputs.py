@@ -79,8 +79,8 @@ def check_names(folder: str, *names: str | None) -> bool | str:
     return True
 
 
-def fingerprint(folder: str, *names: str | None) -> str:
-    """Changes once one of the model's files has, which makes ComfyUI load it again."""
-    known = [name for name in names if isinstance(name, str)]
-    paths = [path for name in known if (path := folder_paths.get_full_path(folder, name))]
-    return str(([file_version(path) for path in paths], times_spoilt(joined(known))))
+def fingerprint(*files: tuple[str, str | None]) -> str:
+    """Changes once one of the model's files has, which makes ComfyUI load it again. Each is a folder and a name."""
+    known = [(folder, name) for folder, name in files if isinstance(name, str)]
+    paths = [path for folder, name in known if (path := folder_paths.get_full_path(folder, name))]
+    return str(([file_version(path) for path in paths], times_spoilt(joined(name for _, name in known))))

@@ -38,7 +38,7 @@ class LoadCheckpointWithOffload(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, ckpt_name: str | None = None, **_: object) -> str:
-        return fingerprint(_FOLDER, ckpt_name)
+        return fingerprint((_FOLDER, ckpt_name))
 
     @classmethod
     def execute(

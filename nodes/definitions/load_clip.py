@@ -1,3 +1,5 @@
+from collections.abc import Mapping
+
 import folder_paths
 from comfy_api.latest import io
 
@@ -9,6 +11,7 @@ from ..comfyui.settings import Compute
 from .inputs import check_names, compute_input, device_input, file_input, fingerprint, model_names, weights_input
 
 _FOLDER = "text_encoders"
+_CHECKPOINTS = "checkpoints"
 _NO_FILE = "none"
 _FURTHER_FILES = ("clip_name2", "clip_name3", "clip_name4")
 
@@ -41,6 +44,13 @@ class LoadCLIPWithOffload(io.ComfyNode):
                 ),
                 device_input(),
                 compute_input("the"),
+                io.Combo.Input(
+                    "ckpt_name",
+                    options=[_NO_FILE, *model_names(_CHECKPOINTS)],
+                    default=_NO_FILE,
+                    optional=True,
+                    tooltip="A file in models/checkpoints that holds a part of the encoder, as LTX-2's does.",
+                ),
             ],
             outputs=[io.Clip.Output(tooltip="Use it like any text encoder, with LoRAs too.")],
         )
@@ -52,12 +62,14 @@ class LoadCLIPWithOffload(io.ComfyNode):
         clip_name2: str | None = None,
         clip_name3: str | None = None,
         clip_name4: str | None = None,
+        ckpt_name: str | None = None,
     ) -> bool | str:
-        return check_names(_FOLDER, clip_name, *_chosen(clip_name2, clip_name3, clip_name4))
+        verdict = check_names(_FOLDER, clip_name, *_chosen(clip_name2, clip_name3, clip_name4))
+        return check_names(_CHECKPOINTS, *_chosen(ckpt_name)) if verdict is True else verdict
 
     @classmethod
     def fingerprint_inputs(cls, clip_name: str | None = None, **others: str | None) -> str:
-        return fingerprint(_FOLDER, clip_name, *_chosen(*map(others.get, _FURTHER_FILES)))
+        return fingerprint((_FOLDER, clip_name), *_further_files(others))
 
     @classmethod
     def execute(
@@ -69,10 +81,16 @@ class LoadCLIPWithOffload(io.ComfyNode):
         compute: str = Compute.AS_STOCK.value,
         **further: str,
     ) -> io.NodeOutput:
-        names = [clip_name, *_chosen(*map(further.get, _FURTHER_FILES))]
-        paths = [folder_paths.get_full_path_or_raise(_FOLDER, name) for name in names]
+        files = [(_FOLDER, clip_name), *_further_files(further)]
+        names, paths = [name for _, name in files], [folder_paths.get_full_path_or_raise(*each) for each in files]
         settings = clip_type_named(type), weights, device_named(device), folder_paths.get_folder_paths("embeddings")
         return io.NodeOutput(load_clip_with_offload(paths, joined(names), *settings, compute=Compute.named(compute)))
+
+
+def _further_files(inputs: Mapping[str, str | None]) -> list[tuple[str, str]]:
+    """Each one's folder and name."""
+    folders = dict.fromkeys(_FURTHER_FILES, _FOLDER) | {"ckpt_name": _CHECKPOINTS}
+    return [(folder, name) for key, folder in folders.items() for name in _chosen(inputs.get(key))]
 
 
 def _chosen(*names: str | None) -> list[str]:

@@ -3,7 +3,7 @@ from comfy_api.latest import io
 
 from ...offload_core.facade import UNENCODED
 from ..comfyui.devices import DEFAULT_DEVICE, device_named
-from ..comfyui.loading.loaders import load_with_offload
+from ..comfyui.loading.loaders import WEIGHT_DTYPES, load_with_offload, options_for
 from ..comfyui.settings import Compute
 from .inputs import check_names, compute_input, device_input, file_input, fingerprint, weights_input
 
@@ -24,6 +24,13 @@ class LoadWithOffload(io.ComfyNode):
                 weights_input("weights", "the"),
                 device_input(),
                 compute_input("the"),
+                io.Combo.Input(
+                    "weight_dtype",
+                    options=list(WEIGHT_DTYPES),
+                    default="default",
+                    optional=True,
+                    tooltip="As on Load Diffusion Model. fp8 halves the VRAM of a bf16 model, and changes the image.",
+                ),
             ],
             outputs=[io.Model.Output(tooltip="Use it like any model: with LoRAs, patches, ControlNets and samplers.")],
         )
@@ -34,7 +41,7 @@ class LoadWithOffload(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, model_name: str | None = None, **_: object) -> str:
-        return fingerprint(_FOLDER, model_name)
+        return fingerprint((_FOLDER, model_name))
 
     @classmethod
     def execute(
@@ -43,8 +50,8 @@ class LoadWithOffload(io.ComfyNode):
         weights: str = UNENCODED,
         device: str = DEFAULT_DEVICE,
         compute: str = Compute.AS_STOCK.value,
+        weight_dtype: str = "default",
     ) -> io.NodeOutput:
         path = folder_paths.get_full_path_or_raise(_FOLDER, model_name)
-        return io.NodeOutput(
-            load_with_offload(path, model_name, weights, device_named(device), compute=Compute.named(compute))
-        )
+        settings = weights, device_named(device), options_for(weight_dtype, path), Compute.named(compute)
+        return io.NodeOutput(load_with_offload(path, model_name, *settings))

@@ -36,6 +36,21 @@ _HOST = torch.device("cpu")
 _PARTS = (Kind.MODEL, Kind.CLIP, Kind.VAE)
 # Stock fills missing layers with zeros. Some files do lack a part, such as a vision tower, but never most.
 _MOST_MISSING = 0.5
+WEIGHT_DTYPES: dict[str, Options] = {
+    "default": {},
+    "fp8_e4m3fn": {"dtype": torch.float8_e4m3fn},
+    "fp8_e4m3fn_fast": {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True},
+    "fp8_e5m2": {"dtype": torch.float8_e5m2},
+}
+
+
+def options_for(weight_dtype: str, path: str) -> Options:
+    """Those that Load Diffusion Model passes for this choice."""
+    if weight_dtype not in WEIGHT_DTYPES:
+        raise ValueError(f"weight_dtype: {weight_dtype!r} is not one of {', '.join(WEIGHT_DTYPES)}.")
+    if WEIGHT_DTYPES[weight_dtype] and is_gguf(path):
+        raise ValueError(f"weight_dtype must be default for {Path(path).name}, since a GGUF file has its own types.")
+    return WEIGHT_DTYPES[weight_dtype]
 
 
 def clip_types() -> list[str]:

@@ -4,6 +4,7 @@ Newer ComfyUI versions add arguments, so every override takes and forwards what 
 """
 
 import math
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..origin import Kind, Origin
 from ..reloading import reloading_if_a_file_changed
 from ..settings import HasSettings
 from .model import OffloadedModel, held_model
+from .saving import within_ram
 
 ORIGIN_KEY = "spillway origin"
 
@@ -183,16 +185,25 @@ class SpillwayPatcher(HasSettings, ModelPatcher):
         """What stock saves: the plain module's weights, with the patches merged."""
         self.offloaded.rest()
         state = (self.model if model is None else model).state_dict()
+        nbytes = sum(each.nbytes for each in state.values())
+        state.update(within_ram(self._merged(state, prefix), nbytes, self.offloaded, self.settings.budget.ram))
+        return state  # type: ignore[no-any-return]
+
+    def _merged(self, state: dict[str, torch.Tensor], prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each tensor in turn, with real memory on the host."""
+        unpatched = dict(state)
         for key in [key for key in state if prefix + key in self.patches]:
             merged = self.patch_weight_to_device(prefix + key, self.load_device, return_weight=True)
             parts = merged.state_dict(key) if isinstance(merged, QuantizedTensor) else {key: merged}
-            state.update({name: part.cpu() for name, part in parts.items() if name in state})
-        for key, each in state.items():
-            if isinstance(each, EncodedWeight):  # The device decodes it far sooner.
-                state[key] = with_parts(each, lambda part: part.to(self.load_device, copy=True)).to("cpu", copy=True)
-            elif type(each) is not torch.Tensor:
-                state[key] = each.to("cpu", copy=True)
-        return state  # type: ignore[no-any-return]
+            for name in [name for name in parts if unpatched.pop(name, None) is not None]:
+                yield name, self._on_host(parts[name])
+        for key, each in unpatched.items():
+            yield key, self._on_host(each)
+
+    def _on_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, EncodedWeight):  # The device decodes it far sooner.
+            tensor = with_parts(tensor, lambda part: part.to(self.load_device, copy=True))
+        return tensor.to("cpu", copy=type(tensor) is not torch.Tensor)
 
     def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
         """As newer versions do it. Older ones would read the weights past `model_state_dict_for_saving`."""

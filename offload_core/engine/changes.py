@@ -84,6 +84,14 @@ class Changes:
             self._placement.invalidate()
             self._renew([])
 
+    def set_oversized(self, weights: Sequence[Weight]) -> None:
+        """Have just these weights read from RAM, and never copied to the device."""
+        if set(weights) != self._parameters.oversized.keys():
+            self._placement.stop_streaming()
+            self._parameters.set_oversized(weights)
+            self.follow_weights()
+            self._renew([])
+
     def before_access(self, weight: Weight) -> None:
         if weight in self._workspace.small:
             self._workspace.writes.collect([weight])
@@ -147,6 +155,7 @@ class Changes:
         if not self._parameters.sites.at_rest:
             self.take_up()
             self._parameters.sites.set_resting(True)
+            self._parameters.locked_copy.drop()
 
     def _follow(self, recipes: Mapping[Weight, Recipe]) -> None:
         self._placement.stop_streaming()

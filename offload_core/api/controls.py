@@ -9,6 +9,7 @@ import torch
 from ..base.priority import Priority
 from ..base.scope import Scope
 from ..model.converting import Conversion, storages_for
+from ..model.oversized import copy_bytes, may_be_oversized
 from ..model.tables import LookedUp
 from ..ram.share import ApplicationRam
 from ..vram.allowance import Budget
@@ -42,6 +43,7 @@ class Controls:
             engine.changes,
             engine.placement,
         )
+        self._may_lock = True
         self.arbiter, self.insight = engine.arbiter, handle._insight
         self.step, self.awaiting_turn = self._steps.traced, self._turn.awaited
         self.run, self.keeping_its_memory = self._steps.run, self._turn.kept_busy
@@ -87,6 +89,7 @@ class Controls:
         with self._turn.unless_stalled() as has_turn:
             if not has_turn or self._turn.step_thread is not None:
                 return call()
+            self._fit_by_reading_from_ram(self._placement.allowance.budget)  # Hooks change recipes within a run.
             tables = self._engine.parameters.of_kind(LookedUp).values()
             if not any(table.is_held for table in tables):
                 with contextlib.suppress(_TableIsReadWhole), contextlib.ExitStack() as stack:
@@ -95,6 +98,7 @@ class Controls:
                     with self._steps.traced() if traced else self._steps.untraced():
                         return call()
                 self._changes.hold_tables(True)
+            self._fit_by_reading_from_ram(self._placement.allowance.budget)
             self._placement.require_fit()
             with self._steps.untraced():
                 return call()
@@ -141,9 +145,11 @@ class Controls:
         )
         engine.application_begins_steps = True
         engine.host.restrict(may_lock, may_overlap)
+        self._may_lock = may_lock
 
     def set_recipes(self, recipes: Mapping[str, Recipe]) -> None:
         with self._engine.between_steps():
+            self._changes.set_oversized([])  # Which ones may be, and must be, depends on the recipes.
             self._changes.set_recipes(recipes)
 
     def store_as_they_are(self) -> None:
@@ -173,7 +179,10 @@ class Controls:
             allowance = self._placement.allowance
             self._changes.take_up()
             self._engine.workspace.survey()
+            if budget.cap(self.arbiter) != allowance.cap:
+                self._changes.set_oversized([])
             self._changes.hold_tables(False)
+            self._fit_by_reading_from_ram(budget)
             allowance.auto_keep_free = auto_keep_free
             self._placement.set_priority(priority)
             self._placement.set_budget(budget, self._turn.scope)
@@ -185,3 +194,15 @@ class Controls:
         """Hold less after running out of memory. False means that nothing is left to give."""
         with self._engine.between_steps():
             return self._placement.give_way()
+
+    def _fit_by_reading_from_ram(self, budget: Budget) -> None:
+        """Leave the largest weights in RAM, for as long as the budget would otherwise be refused."""
+        parameters, cap = self._engine.parameters, budget.cap(self.arbiter)
+        if self.least_bytes <= cap or not self._may_lock:
+            return
+        on_device = filter(may_be_oversized, (*parameters.large, *parameters.small))
+        for weight in sorted(on_device, key=copy_bytes, reverse=True):
+            if self.least_bytes > cap:
+                self._changes.set_oversized([*parameters.oversized, weight])
+        self._engine.host.share.budget = parameters.ram_beside_tables(budget.ram)
+        self._engine.host.fit_budget()

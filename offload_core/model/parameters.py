@@ -17,6 +17,7 @@ from .expert_banks import find_experts
 from .in_place import ReadInPlace, ram_left
 from .kinds import LARGE, SMALL, UNUSED, Home, WeightKind
 from .marks import Mark, mark_of, parameter_marks
+from .oversized import LockedCopy, Oversized, copy_bytes
 from .sites import Sites
 from .tables import LookedUp
 
@@ -38,6 +39,9 @@ class Parameters:
     ) -> None:
         self.sites = Sites(device, lender)
         self._kinds: dict[Weight, WeightKind] = {}
+        self._own_kinds: dict[Weight, WeightKind] = {}  # Whatever the budget.
+        self.oversized: dict[Weight, Oversized] = {}
+        self.locked_copy = LockedCopy()
         self._device = device
         self._lender = lender
         self.survey(root, ram, scope)
@@ -65,10 +69,20 @@ class Parameters:
             kinds[weight] = (
                 self._for_mark(weight, marks[weight], scope) if weight in marks else LARGE if is_large else SMALL
             )
-        self._kinds, self.large = kinds, [weight for weight, kind in kinds.items() if kind.home(weight) is Home.VBAR]
+        self._own_kinds = kinds
+        self.set_oversized([weight for weight in self.oversized if weight in kinds])
         blocks = (module for module in root.modules() if mark_of(module) is Mark.LEASED_WHOLE)
         self.leased_together = [self.large_within(block) for block in blocks]
         self._spill([weight for weight, kind in kinds.items() if kind is UNUSED], scope)
+
+    def set_oversized(self, weights: Iterable[Weight]) -> None:
+        """These stay on the host, and those that did so before are as they were."""
+        before, self.oversized = self.oversized, {weight: Oversized() for weight in weights}
+        for weight in (*before, *self.oversized):
+            weight.from_ram = self.locked_copy.of if weight in self.oversized else None
+        self.locked_copy.drop()
+        self._kinds = self._own_kinds | self.oversized
+        self.large = [weight for weight, kind in self._kinds.items() if kind.home(weight) is Home.VBAR]
 
     def kind_of(self, weight: Weight) -> WeightKind:
         """Block state, and a weight that has left the module, are ordinary."""
@@ -92,7 +106,7 @@ class Parameters:
 
     @property
     def in_place_bytes(self) -> int:
-        return sum(_sizes(self.of_kind(ReadInPlace)).values())
+        return sum(_sizes(self.of_kind(ReadInPlace)).values()) + self.locked_copy.nbytes
 
     def weights_of(self, module: torch.nn.Module) -> Iterator[Weight]:
         """The module's own weights, without its children's."""
@@ -108,8 +122,9 @@ class Parameters:
             file_map.require_unchanged()
 
     def ram_beside_tables(self, ram: Size) -> Size:
-        """What the tables that are read in place leave of a budget."""
-        return ram_left(ram, _sizes(self.of_kind(ReadInPlace)))
+        """What the weights that are read in place leave of a budget."""
+        largest = sorted(self.oversized, key=copy_bytes)[-1:]
+        return ram_left(ram, _sizes(self.of_kind(ReadInPlace)) | {each.name: copy_bytes(each) for each in largest})
 
     def spill(self, states: Sequence[Weight], scope: Scope) -> None:
         """Move the large weights that are in ordinary RAM to a file."""
@@ -121,6 +136,7 @@ class Parameters:
         self.sites.renew(weight, lambda: self.kind_of(weight).placeholder(weight, self._lender))
 
     def give_back(self) -> None:
+        self.set_oversized([])
         self.sites.give_back()
         for table in self.of_kind(ReadInPlace).values():
             table.unlock()
@@ -129,7 +145,7 @@ class Parameters:
         self.files: set[FileMap] = {file_map for weight in self._kinds for file_map in weight.files}
 
     def _for_mark(self, weight: Weight, mark: Mark, scope: Scope) -> WeightKind:
-        known = self._kinds.get(weight)
+        known = self._own_kinds.get(weight)
         if mark is Mark.LOOKED_UP:
             return known if isinstance(known, LookedUp) else LookedUp()
         if mark is Mark.READ_IN_PLACE:

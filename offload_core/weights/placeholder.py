@@ -87,6 +87,8 @@ class Placeholder(ServesCopies):
         kwargs = kwargs or {}
         if written := [each for each in written_tensors(func, args, kwargs) if isinstance(each, Placeholder)]:
             return _call_writing(func, args, kwargs, written)
+        if func is torch.ops.aten._to_copy.default and (cast := args[0]._cast_in_ram(**kwargs)) is not None:
+            return cast
         if not func.is_view:
             return call_on_values(func, args, kwargs)
         # `to` and `contiguous` often change nothing, which their own definitions find out without the values.
@@ -148,6 +150,14 @@ class Placeholder(ServesCopies):
         is_same = weight.plain_dtype == weight.stored.dtype if self._at_rest else weight.is_served_as_stored
         weight.require_readable()
         return plain_parts(weight.stored)[self._index].detach() if is_same else None
+
+    def _cast_in_ram(self, dtype: torch.dtype | None = None, device: Any = None, **options: Any) -> torch.Tensor | None:
+        """A layer casts its whole weight to its input's type. An oversized one has no room for that on the device."""
+        weight = self._weight
+        if not (weight.from_ram and weight.is_read_from_ram) or self._at_rest or self._viewed is not None:
+            return None
+        is_cast_alone = device in (None, self.device) and options.get("memory_format") in (None, torch.preserve_format)
+        return weight.from_ram(weight, dtype) if is_cast_alone and dtype and dtype != self.dtype else None
 
     def _owned(self) -> torch.Tensor:
         with torch.inference_mode(False), torch.no_grad():
@@ -334,6 +344,9 @@ def _lending(
         _before_access(placeholder)
         if placeholder._at_rest:
             leases[placeholder._weight, True] = _resting_lease(placeholder._weight)
+        elif (weight := placeholder._weight).from_ram and weight.is_read_from_ram:
+            values = weight.from_ram(weight, weight.form.served.parts[0].dtype)
+            leases[weight, False] = Lease(values, raw_bytes(values))
         else:
             by_lender.setdefault(placeholder._lender(), {})[placeholder._weight] = None
     for lender, weights in by_lender.items():

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from enum import IntEnum
 
 import torch
@@ -40,6 +40,8 @@ class Weight:
         self.plain_device = torch.device("cpu")  # Where other code has moved it between runs.
         self.grad: torch.Tensor | None = None
         self.detour: Weight | None = None
+        # If it is too large for the device, what gives its values in a type, in RAM that the device can read.
+        self.from_ram: Callable[[Weight, torch.dtype], torch.Tensor] | None = None
         self._detour_is_patched = False
         self.stored, self.source, self.stored_layout = stored, Source(name, [stored]), Layout([stored])
         self.storage: Storage = _own_storage(stored)
@@ -64,6 +66,10 @@ class Weight:
     def is_served_as_stored(self) -> bool:
         is_plain_recipe = self.recipe.patch is None and self.recipe.dtype in (None, self.stored.dtype)
         return self.detour is None and is_plain_recipe and self.storage.to_serve(self.stored) is self.stored
+
+    @property
+    def is_read_from_ram(self) -> bool:
+        return self.from_ram is not None and self.detour is None and self.recipe.patch is None
 
     def move_to(self, stored: torch.Tensor) -> None:
         """Take the same values from another place."""

@@ -24,7 +24,7 @@ from ....offload_core.facade import (
     named_modules,
 )
 from ..gguf.layers import DECODES_AT_USE
-from ..origin import Origin
+from ..origin import Kind, Origin
 from .hooks import with_hooks
 from .lora import Arithmetic, PatchList, needs_float32
 from .low_rank import low_rank_branch, low_rank_terms
@@ -34,6 +34,9 @@ LARGEST_PRELOADED_OP = 16 * 1024
 # Full-size temporaries alive at once. Adapters make a product and scale it; requantizing adds noise and a float32 pass.
 _FLOAT_PATCH_TEMPORARIES = 2
 _REQUANTIZING_TEMPORARIES = 5
+# A text encoder's largest layers, and the only ones that never see float32 on a card with bf16: the output layer of
+# generating, which may be the token table, and LTX-2's projection.
+_ENCODERS_ENDS = {"embed_tokens", "lm_head", "text_embedding_projection"}
 
 
 class CastsItself(Override):
@@ -50,6 +53,7 @@ class _Owner(NamedTuple):
     casts_to_its_input: bool
     decodes_at_use: bool
     is_table: bool
+    compute_dtype: torch.dtype  # Of the copy that its layer makes, if the weight is in another type.
 
 
 class RecipeBook:
@@ -62,6 +66,7 @@ class RecipeBook:
         self._device = device
         self._dynamic, self._is_gguf = origin.dynamic, origin.is_gguf
         self._owners: dict[str, _Owner] = {}
+        has_bf16_ends = origin.kind is Kind.CLIP and comfy.model_management.should_use_bf16(device)
         for prefix, module in named_modules(model):
             parameters = dict(module.named_parameters(recurse=False))
             is_op = hasattr(module, "comfy_cast_weights") and next(module.children(), None) is None
@@ -76,6 +81,7 @@ class RecipeBook:
                     is_op and _casts_to_its_input(module),
                     name == "weight" and DECODES_AT_USE in vars(module),
                     isinstance(module, torch.nn.Embedding),
+                    torch.bfloat16 if has_bf16_ends and _ENCODERS_ENDS & {*prefix.split(".")} else compute_dtype,
                 )
 
     def for_patches(
@@ -130,7 +136,7 @@ class RecipeBook:
         model_dtype = (is_cast_on_arrival and owner.model_dtype) or stored.plain_dtype
         cast = None if model_dtype == tensor.dtype else model_dtype
         if not patches:
-            return Recipe(cast, None, self._scratch_bytes(tensor, cast, None, wrapped), wrapped)
+            return Recipe(cast, None, self._scratch_bytes(tensor, cast, None, wrapped, owner.compute_dtype), wrapped)
         input_dtype = input_dtype or (model_dtype if model_dtype == torch.float32 else self.compute_dtype)
         arithmetic = self._arithmetic(key, tensor, model_dtype, patches, owner, input_dtype)
         terms = low_rank_terms(patches, tensor.shape) if tensor.dim() == 2 else None
@@ -208,12 +214,17 @@ class RecipeBook:
         return arithmetic
 
     def _scratch_bytes(
-        self, tensor: torch.Tensor, cast: torch.dtype | None, arithmetic: Arithmetic | None, wrapped: bool
+        self,
+        tensor: torch.Tensor,
+        cast: torch.dtype | None,
+        arithmetic: Arithmetic | None,
+        wrapped: bool,
+        compute_dtype: torch.dtype | None = None,
     ) -> int:
-        model_dtype = cast or tensor.dtype
+        model_dtype, compute_dtype = cast or tensor.dtype, compute_dtype or self.compute_dtype
         quantized = _is_quantized(tensor, model_dtype)
-        copies_in_layer = (quantized or model_dtype != self.compute_dtype) + wrapped
-        bytes_each = (0 if cast is None else cast.itemsize) + copies_in_layer * self.compute_dtype.itemsize
+        copies_in_layer = (quantized or model_dtype != compute_dtype) + wrapped
+        bytes_each = (0 if cast is None else cast.itemsize) + copies_in_layer * compute_dtype.itemsize
         if arithmetic is not None:
             temporaries = (
                 _REQUANTIZING_TEMPORARIES if quantized and arithmetic.rounds_back else _FLOAT_PATCH_TEMPORARIES

@@ -3,6 +3,7 @@
 import itertools
 
 import comfy.memory_management
+import comfy.model_management
 import comfy.model_patcher
 import comfy.sd
 import comfy.text_encoders.llama
@@ -33,6 +34,8 @@ from spillway.nodes.comfyui.loading.loaders import clip_type_named, clip_types, 
 from spillway.nodes.comfyui.running.patcher import SpillwayPatcher
 from spillway.offload_core import BudgetTooSmallError, CheckpointError
 from spillway.offload_core.files.checkpoint import open_checkpoint
+from spillway.offload_core.model import oversized
+from spillway.offload_core.ram.locked_pages import locked_by_all_models
 from testbed import checkpoints, companions
 
 WIDTH = SMALL_CLIP["hidden_size"]
@@ -225,3 +228,51 @@ def test_a_file_that_is_no_text_encoder_is_refused_by_name(models):
         load_our_clip(models.flux())
     with pytest.raises(CheckpointError, match=r"(?s)clip-fp16\.safetensors is not a text encoder.*size mismatch"):
         load_clip_with_offload([str(models.clip())])
+
+
+@pytest.fixture
+def table_counts_as_huge(monkeypatch):
+    monkeypatch.setattr(oversized, "SMALLEST_OVERSIZED", 16384 * 1024 * 2)
+
+
+@pytest.mark.usefixtures("table_counts_as_huge")
+def test_a_table_that_exceeds_the_budget_generates_from_ram(models):
+    stock, ours = both_qwens(models.write("qwen", checkpoints.random_weights(qwen_shapes(), torch.bfloat16)))
+    least, settings, locked = at_residency(ours, 0), {"max_length": 4, "seed": 1}, []
+    norm = ours.cond_stage_model.qwen3_06b.transformer.model.norm
+    norm.register_forward_hook(lambda *_: locked.append(locked_by_all_models()))
+    with torch.inference_mode():
+        expected = stock.generate(TOKENS, **settings)
+        for model in (least, ours, least):
+            assert model.generate(TOKENS, **settings) == expected
+            assert (report(ours).peak_vram_bytes < 16384 * 1024 * 2) == (model is least)
+            assert report(ours).peak_vram_bytes <= report(ours).budget_bytes
+        assert locked[-1] - locked_by_all_models() >= 16384 * 1024 * 2
+        assert torch.equal(least.encode_from_tokens(TOKENS), stock.encode_from_tokens(TOKENS))
+        with pytest.raises(ValueError, match=r"ram: 16\.0 MB is too little .*embed_tokens"):
+            with_budget(ours, vram=report(ours).budget_bytes, ram="16 MB").generate(TOKENS, **settings)
+
+
+@pytest.mark.parametrize("stored_as", ["fp16", "fp32"])
+def test_linears_that_exceed_the_budget_are_read_from_ram_unless_a_lora_changes_them(models, monkeypatch, stored_as):
+    monkeypatch.setattr(oversized, "SMALLEST_OVERSIZED", 1024 * WIDTH * 2)
+    monkeypatch.setattr(oversized, "_VALUES_CAST_AT_ONCE", 1000)
+    ours, stock = load_our_clip(models.clip(stored_as)), encode(load_stock_clip(models.clip(stored_as)))
+    too_little = with_budget(ours, vram=report(at_residency(ours, 0)).minimum_bytes - 1)
+    on_device = report(ours).weight_bytes
+    assert torch.equal(encode(too_little), stock)
+    assert report(ours).peak_vram_bytes <= report(ours).budget_bytes
+    assert report(ours).weight_bytes <= on_device - 8 * 1024 * WIDTH * 2
+    with pytest.raises(BudgetTooSmallError):
+        encode(patched(too_little, CLIP_LAYER, 1024))
+    assert torch.equal(encode(ours), stock)
+    assert report(ours).weight_bytes == on_device
+
+
+def test_no_float32_copy_is_counted_for_an_output_layer_that_runs_in_bf16(models, monkeypatch):
+    monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda *args, **kwargs: True)
+    stock, ours = both_qwens(models.write("qwen", checkpoints.random_weights(qwen_shapes(), torch.bfloat16)))
+    budgeted = with_budget(ours, vram=report(at_residency(ours, 0)).minimum_bytes + 16384 * 1024 * 2)
+    with torch.inference_mode():
+        assert budgeted.generate(TOKENS, max_length=4, seed=1) == stock.generate(TOKENS, max_length=4, seed=1)
+    assert report(ours).table_bytes == 0

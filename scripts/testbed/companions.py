@@ -9,6 +9,7 @@ import comfy.ldm.modules.diffusionmodules.openaimodel
 import comfy.ops
 import comfy.text_encoders.t5
 import torch
+from spandrel.architectures.ESRGAN import ESRGAN
 
 from .checkpoints import Shapes, shapes_of
 from .paths import comfyui_path
@@ -61,6 +62,12 @@ def checkpoint_shapes(decoder_width: int = 128) -> Shapes:
     parts = {"model.diffusion_model": small_unet_shapes(), "cond_stage_model.transformer": clip_l_shapes()}
     parts["first_stage_model"] = vae_shapes(4, decoder_width)
     return {f"{prefix}.{name}": shape for prefix, shapes in parts.items() for name, shape in shapes.items()}
+
+
+def upscaler_shapes() -> Shapes:
+    """ESRGAN's, with one block."""
+    with torch.device("meta"):
+        return {name: each.shape for name, each in ESRGAN(num_filters=64, num_blocks=1, scale=2).state_dict().items()}
 
 
 class EagerOps(comfy.ops.disable_weight_init):

@@ -77,6 +77,9 @@ class Server:
     def models(self) -> list[dict[str, Any]]:
         return list(self.request("/spillway/status")["models"])
 
+    def use_for_all_models(self, is_on: bool) -> None:
+        self.request("/spillway/settings/change", {"name": "all_models", "value": is_on})
+
     def queue(self, workflow: Workflow, client_id: str | None = None) -> str:
         try:
             return str(self.request("/prompt", {"prompt": workflow, "client_id": client_id})["prompt_id"])

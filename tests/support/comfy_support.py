@@ -12,6 +12,7 @@ import pytest
 import torch
 from comfy.cli_args import args
 from comfy.quant_ops import QUANT_ALGOS
+from comfy_extras.nodes_upscale_model import UpscaleModelLoader
 
 from spillway.nodes.comfyui.loading.loaders import load_clip_with_offload, load_with_offload
 from spillway.nodes.definitions.prioritize_model import PrioritizeModel
@@ -86,6 +87,10 @@ class ModelFiles:
         shapes = companions.checkpoint_shapes(DECODER_WIDTH)
         return self.write("all-in-one", checkpoints.random_weights(shapes, torch.float16))
 
+    @functools.cached_property
+    def upscaler(self):
+        return self.write("upscaler", checkpoints.random_weights(companions.upscaler_shapes(), torch.float32))
+
     def lora(self, seed=0):
         return {key: tensor.cpu() for key, tensor in checkpoints.random_lora(self.flux_shapes, rank=4, seed=seed)}
 
@@ -116,6 +121,12 @@ def load_stock_vae(path):
         return nodes.VAELoader().load_vae(path.name)[0]
 
 
+def load_stock_upscaler(path):
+    folder_paths.add_model_folder_path("upscale_models", str(path.parent))
+    with torch.inference_mode():
+        return UpscaleModelLoader.execute(path.name)[0]
+
+
 def encode(clip, text="a (quiet:1.3) weir at dusk"):
     with torch.inference_mode():
         ((result, extras),) = nodes.CLIPTextEncode().encode(clip, text)[0]
@@ -138,7 +149,7 @@ def with_priority(model, **choices):
 
 
 def patcher_of(model):
-    return getattr(model, "patcher", model)
+    return getattr(model, "patcher", getattr(model, "control_model_wrapped", model))
 
 
 def report(model):

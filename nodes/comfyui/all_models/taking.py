@@ -8,7 +8,7 @@ from typing import Any
 
 import comfy.model_management
 
-from ....offload_core.facade import Budget, format_size
+from ....offload_core.facade import Budget
 from ..loading.adoption import name_and_files, name_of, stays_with_its_pack
 from ..loading.control import with_settings
 from ..origin import Kind
@@ -75,10 +75,7 @@ def _why_it_would_not_gain(stock: Any) -> str | None:
 def _on_the_engine(owner: Any, kind: Kind) -> Any:
     """The engine takes the module now, while a failure can still leave the job to ComfyUI."""
     ours = with_settings(owner, "Use Spillway for all models", budget=Budget())
-    offloaded = kind.patcher_of(ours).offloaded
-    if (least := offloaded.controls.least_bytes) > (allowed := Budget().cap(offloaded.controls.arbiter)):
-        offloaded.give_back()
-        raise ValueError(f"it needs {format_size(least, round_up=True)}, and the device has {format_size(allowed)}.")
+    kind.patcher_of(ours).offloaded.rest()
     return ours
 
 

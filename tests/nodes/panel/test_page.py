@@ -25,6 +25,8 @@ STOCK_NODES = {
     "3": node("KSampler", positive=["1", 0], negative=["1", 0], latent_image=["2", 0], **SAMPLER),
     "4": node("SaveLatent", samples=["3", 0], filename_prefix="page"),
 }
+ONE_PICTURE = {"width": 16, "height": 16, "batch_size": 1, "color": 0}
+SAVED_LATENT = {"samples": ["8", 0], "filename_prefix": "pixels"}
 _LOAD_IN_A_ROW = """async (job) => {
     await app.loadApiJson(job, "built");
     app.graph.nodes.forEach((node, index) => (node.pos = [100 + 320 * index, 520]));
@@ -151,14 +153,53 @@ def test_a_first_workflow_from_the_search_box_to_the_panel_and_back_from_its_fil
     }
 
 
+def test_the_switch_and_the_caches_settings_in_the_panel_and_in_comfyuis_dialog(comfy, server):
+    def saved():
+        return server.request("/spillway/settings/list", {})["values"]
+
+    page, label = comfy.page, "Use Spillway for all models"
+    job = with_loader(node("UNETLoader", unet_name=MODEL, weight_dtype="default"))
+    job |= {"6": node("VAELoader", vae_name="pixel_space"), "7": node("EmptyImage", **ONE_PICTURE)}
+    job |= {"8": node("VAEEncode", pixels=["7", 0], vae=["6", 0]), "9": node("SaveLatent", **SAVED_LATENT)}
+    server.forget_models()
+    page.evaluate(_LOAD_IN_A_ROW, job)
+    before = comfy.job()
+    comfy.show_panel()
+    comfy.panel.get_by_label(label).check()
+    server.wait_for(lambda: saved()["all_models"])
+    comfy.run()
+    expect(comfy.panel.locator(".spillway-models h3")).to_have_text(MODEL)
+    expect(comfy.panel.locator(".spillway-left li")).to_contain_text("It has no weights to stream.")
+    assert comfy.job() == before
+
+    limit = comfy.panel.get_by_label("Cache limit")
+    for typed, answer in (("<b>lots</b>", "'<b>lots</b>' is not a size"), ("90 GB", "")):
+        limit.fill(typed)
+        limit.press("Enter")
+        expect(comfy.panel.locator(".spillway-note").last).to_have_text(re.compile(answer or "^$"))
+    comfy.errors[:] = [each for each in comfy.errors if not re.search("settings/change .* 400", each)]
+    expect(comfy.panel.get_by_label("Cache folder")).to_be_disabled()
+    page.screenshot(path=DEV / "screenshots" / "settings-panel.png")
+
+    comfy.command("Comfy.ShowSettingsDialog")
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_text("Spillway", exact=True).click()
+    expect(dialog.get_by_role("textbox", name="Cache limit")).to_have_value("90 GB")
+    dialog.get_by_role("checkbox", name=label).uncheck()
+    expect(comfy.panel.get_by_label(label)).not_to_be_checked()
+    page.screenshot(path=DEV / "screenshots" / "settings-dialog.png")
+    page.keyboard.press("Escape")
+    assert (saved()["all_models"], saved()["cache_limit"]) == (False, "90 GB")
+    server.forget_models()
+
+
+def with_loader(loader):
+    readers = {key: node(STOCK_NODES[key]["class_type"], **STOCK_NODES[key]["inputs"], model=["5", 0]) for key in "13"}
+    return STOCK_NODES | readers | {"5": loader}
+
+
 def test_the_cache_is_shown_and_cleared(comfy, server):
-    loader = node("SpillwayLoadWithOffload", model_name=MODEL, weights="int8")
-    job = {
-        key: node(each["class_type"], **each["inputs"], model=["5", 0])
-        for key, each in STOCK_NODES.items()
-        if key in "13"
-    }
-    server.run(STOCK_NODES | job | {"5": loader})
+    server.run(with_loader(node("SpillwayLoadWithOffload", model_name=MODEL, weights="int8")))
     comfy.show_panel()
     cache = comfy.panel.locator(".spillway-cache")
     cache.get_by_role("button", name="Show cache").click()

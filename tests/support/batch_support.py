@@ -77,8 +77,8 @@ class Batches(Bench):
 
     @functools.cached_property
     def in_process(self):
-        """The folder of a run with nothing wrong, which the tests only read."""
-        self.run(seeded_rows(), self.base / "reference", flags=FLAGS)
+        """The folder of a run with nothing wrong, which the tests only read. Its VAE is taken by the switch."""
+        self.run(seeded_rows(), self.base / "reference", flags=FLAGS, environment={"SPILLWAY_ALL_MODELS": "1"})
         return self.base / "reference"
 
 

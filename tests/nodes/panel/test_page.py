@@ -163,14 +163,13 @@ def test_the_switch_and_the_caches_settings_in_the_panel_and_in_comfyuis_dialog(
     job |= {"8": node("VAEEncode", pixels=["7", 0], vae=["6", 0]), "9": node("SaveLatent", **SAVED_LATENT)}
     server.forget_models()
     page.evaluate(_LOAD_IN_A_ROW, job)
-    before = comfy.job()
     comfy.show_panel()
     comfy.panel.get_by_label(label).check()
     server.wait_for(lambda: saved()["all_models"])
     comfy.run()
     expect(comfy.panel.locator(".spillway-models h3")).to_have_text(MODEL)
     expect(comfy.panel.locator(".spillway-left li")).to_contain_text("It has no weights to stream.")
-    assert comfy.job() == before
+    assert comfy.job().keys() == job.keys()
 
     limit = comfy.panel.get_by_label("Cache limit")
     for typed, answer in (("<b>lots</b>", "'<b>lots</b>' is not a size"), ("90 GB", "")):

@@ -5,6 +5,8 @@ import hashlib
 import comfy.ldm.modules.diffusionmodules.mmdit
 import comfy.ops
 import comfy.utils
+import folder_paths
+import nodes
 import pytest
 import torch
 from comfy.cli_args import args
@@ -12,6 +14,8 @@ from comfy.quant_ops import QuantizedTensor
 from comfy_support import DEVICE, EVERY_SHARE, FLUX, HALF, STEPS, at_residency, load_ours, load_stock, report, sample
 from core_support import delay_copies
 
+from spillway.nodes.comfyui.loading.loaders import WEIGHT_DTYPES, options_for
+from spillway.nodes.definitions.load_with_offload import LoadWithOffload
 from spillway.offload_core import CheckpointError
 from spillway.offload_core.base.layout import plain_parts
 from spillway.offload_core.files.file_map import locate
@@ -129,3 +133,22 @@ def test_int8_layers_go_straight_to_their_kernel_only_where_that_matches_stock(m
 def test_a_file_that_is_no_diffusion_model_is_refused_by_name(models):
     with pytest.raises(CheckpointError, match=r"a-lora\.safetensors is not a diffusion model"):
         load_ours(models.write("a-lora", models.lora().items()))
+
+
+@pytest.mark.parametrize("weights", ["as stored", "lossless"])
+@pytest.mark.parametrize("weight_dtype", ["fp8_e4m3fn", "fp8_e4m3fn_fast", "fp8_e5m2"])
+@pytest.mark.usefixtures("shared_cache")
+def test_weight_dtype_is_load_diffusion_models(models, weight_dtype, weights):
+    folder_paths.add_model_folder_path("diffusion_models", str(models.folder))
+    name = models.flux().name
+    with torch.inference_mode():
+        (stock,) = nodes.UNETLoader().load_unet(name, weight_dtype)
+        ours = LoadWithOffload.execute(name, weights, weight_dtype=weight_dtype)[0]
+    assert torch.equal(sample(at_residency(ours, 0.5), steps=1), sample(stock, steps=1))
+    assert report(ours).private_ram_bytes == 0
+
+
+def test_weight_dtype_has_stocks_choices_and_refuses_gguf():
+    assert list(WEIGHT_DTYPES) == nodes.UNETLoader.INPUT_TYPES()["required"]["weight_dtype"][0]
+    with pytest.raises(ValueError, match=r"weight_dtype must be default for flux\.gguf"):
+        options_for("fp8_e5m2", "flux.gguf")

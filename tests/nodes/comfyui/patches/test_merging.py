@@ -23,6 +23,9 @@ from comfy_support import (
     with_lora,
 )
 
+from spillway.offload_core.base.sizes import MIB
+from spillway.offload_core.files.file_map import locate
+
 
 def test_a_merge_reads_our_model_without_its_lora_twice(models):
     def merged(load):
@@ -61,6 +64,25 @@ def test_an_encoded_model_merged_with_itself_and_subtracted(models, weights):
     assert (sample(merged, steps=1) - alone).norm() <= 0.02 * alone.norm()
     saved = nothing.model_state_dict_for_saving(nothing.model.diffusion_model, "diffusion_model.")
     assert max(tensor.abs().max() for tensor in saved.values()) < 0.001  # Each side rounds its decoded weight.
+
+
+@pytest.mark.parametrize("stored_as", ["bf16", "float8_e4m3fn"])
+def test_a_merge_that_is_saved_stays_within_its_ram_budget(models, tmp_path, stored_as):
+    def saved(model):
+        with torch.inference_mode():
+            comfy.sd.save_checkpoint(tmp_path / "saved.safetensors", model)
+        return (tmp_path / "saved.safetensors").read_bytes()
+
+    with torch.inference_mode():
+        first = with_lora(load_ours(models.flux(stored_as)), models.lora())
+        merged = ModelMergeSimple().merge(first, load_ours(models.flux("fp16")), 0.5)[0]
+        budgeted = with_budget(merged, ram="4 MB")
+        in_ram = [
+            sum(each.nbytes for each in model.state_dict_for_saving().values() if locate(each) is None)
+            for model in (budgeted, merged)
+        ]
+    assert in_ram[0] < 4 * MIB < in_ram[1]
+    assert saved(budgeted) == saved(merged)
 
 
 def test_a_merge_of_text_encoders(models):

@@ -20,8 +20,9 @@ TOOLS = ("wine", _LINKER)
 VARIABLES = {
     "WINEPREFIX": str(FOLDER / "prefix"),
     "WINEDEBUG": "-all",
-    # No installers or debugger, which open windows, and Microsoft's C library in place of Wine's.
-    "WINEDLLOVERRIDES": "mscoree=;mshtml=;winedbg.exe=;ucrtbase=n,b",
+    # No installers or debugger, which open windows. Microsoft's C and C++ libraries serve in place of Wine's, with
+    # which an exception in torch damages the heap.
+    "WINEDLLOVERRIDES": "mscoree=;mshtml=;winedbg.exe=;ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b",
     "KMP_AFFINITY": "disabled",  # Intel's OpenMP asks about processor groups, and aborts at Wine's answer.
     "LC_ALL": "C.UTF-8",  # Wine names files in this encoding.
     "HF_HUB_ETAG_TIMEOUT": "300",  # Windows takes no timeout beyond 24 days, which a mirror's settings may have.

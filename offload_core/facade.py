@@ -16,6 +16,7 @@ from .base.scope import Scope
 from .base.sizes import AUTO, FORMS, GIB, MIB, Size, format_size, parse_size
 from .base.subclassing import mark_as_parameter
 from .base.system_ram import fits_in_ram, system_ram
+from .base.variables import from_settings
 from .base.watched import mend_broken_parameters, set_data
 from .encodings import cache_listing
 from .encodings.base import Encoding, Product, ReadRows

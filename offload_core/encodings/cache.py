@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import logging
-import os
 import shutil
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from ..base.cache_folder import CACHE_VARIABLE
 from ..base.errors import CheckpointError, SpillError
 from ..base.scope import Scope
 from ..base.sizes import GIB, MIB, format_size, parse_size
+from ..base.variables import variable
 from ..files.cache_entries import (
     delete,
     format_version,
@@ -188,7 +188,7 @@ def _with_room(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> Ite
 
 
 def _limit_that_allows(nbytes: int) -> int:
-    size = parse_size(os.environ.get(LIMIT_VARIABLE) or None, LIMIT_VARIABLE)
+    size = parse_size(variable(LIMIT_VARIABLE) or None, LIMIT_VARIABLE)
     limit = size.resolve(shutil.disk_usage(weights_folder()).total)
     limit = _DEFAULT_LIMIT if limit is None else limit
     if nbytes > limit:

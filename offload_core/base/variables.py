@@ -1,0 +1,10 @@
+"""Environment variables that an application's settings may stand in for."""
+
+import os
+
+# By the variable's name. In the environment they would outlive a restart by `exec`, and then override the settings.
+from_settings: dict[str, str] = {}
+
+
+def variable(name: str) -> str:
+    return os.environ.get(name, "").strip() or from_settings.get(name, "")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import folder_paths
 
-from ..offload_core.facade import AUTO, CACHE_LIMIT_VARIABLE, CACHE_VARIABLE, cache_folder, parse_size
+from ..offload_core.facade import AUTO, CACHE_LIMIT_VARIABLE, CACHE_VARIABLE, cache_folder, from_settings, parse_size
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,8 @@ def _folder(value: Any) -> str:
         raise ValueError(f"Cache folder: {text!r} is not a full path, such as {Path.home() / 'spillway'}.")
     # Whoever can reach the server can write to these or read them, and compiled kernels are loaded from the cache.
     for name in ("input", "output", "temp", "user"):
-        if folder.resolve().is_relative_to(Path(getattr(folder_paths, f"get_{name}_directory")()).resolve()):
+        served = getattr(folder_paths, f"get_{name}_directory")()
+        if Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(served)):
             raise ValueError(f"Cache folder: {text!r} is inside ComfyUI's {name} folder. Choose one outside it.")
     return str(folder)
 
@@ -125,10 +126,9 @@ class Preferences:
             self._problems.pop("file", None)
 
     def _apply(self, name: str, value: bool | str) -> None:
-        """The core reads its variables at each use."""
         self._values[name] = value
         if isinstance(value, str):
-            os.environ[_SETTINGS[name].variable] = value
+            from_settings[_SETTINGS[name].variable] = value
 
     def _stored(self, replacing_damage: bool = False) -> dict[str, Any]:
         try:

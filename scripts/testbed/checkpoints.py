@@ -125,9 +125,10 @@ def random_lora(
             yield f"{layer}.lora_down.weight", down.bfloat16()
 
 
-def write(path: Path, tensors: Tensors) -> Path:
+def write(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> Path:
     """Write safetensors one tensor at a time, so that the file may be larger than RAM."""
-    header, end = {}, 0
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
     partial = path.with_suffix(".partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     staging = torch.empty(0, dtype=torch.uint8)

@@ -46,12 +46,13 @@ def sdxl_shapes() -> Shapes:
     )
 
 
-def small_unet_shapes() -> Shapes:
+def small_unet_shapes(**changes: Any) -> Shapes:
     """Stable Diffusion 1.5's, with one level."""
     return shapes_of(
         comfy.ldm.modules.diffusionmodules.openaimodel.UNetModel,
-        **{"image_size": 32, "in_channels": 4, "out_channels": 4, "model_channels": 320, "context_dim": 768},
-        **{"num_res_blocks": [1], "channel_mult": [1], "num_heads": 8, "use_spatial_transformer": True},
+        **{"image_size": 32, "in_channels": 4, "out_channels": 4, "model_channels": 320},
+        **{"context_dim": 768, "num_heads": 8} | changes,
+        **{"num_res_blocks": [1], "channel_mult": [1], "use_spatial_transformer": True},
         **{"transformer_depth": [1], "transformer_depth_output": [1, 1], "transformer_depth_middle": 1},
         operations=EagerOps,
     )

@@ -10,6 +10,7 @@ import pytest
 
 from spillway.nodes.preferences import Preferences
 from spillway.offload_core.base.cache_folder import cache_folder
+from spillway.offload_core.base.variables import from_settings, variable
 
 VARIABLES = ("SPILLWAY_ALL_MODELS", "SPILLWAY_CACHE_DIR", "SPILLWAY_CACHE_LIMIT")
 
@@ -19,11 +20,13 @@ def start(tmp_path, monkeypatch):
     """As a new process would, with just these variables."""
 
     def started(**variables):
+        from_settings.clear()
         for name in VARIABLES:
             monkeypatch.setenv(name, variables.get(name, ""))
         return Preferences(tmp_path / "system" / "settings.json")
 
-    return started
+    yield started
+    from_settings.clear()
 
 
 def test_changes_hold_at_once_and_after_a_restart(start, tmp_path):
@@ -32,7 +35,7 @@ def test_changes_hold_at_once_and_after_a_restart(start, tmp_path):
     for name, typed in {"all_models": True, "cache_folder": f' "{folder}" ', "cache_limit": " 1,5 tb"}.items():
         preferences.change(name, typed)
     for load in (lambda: preferences, start):
-        assert (load().all_models, cache_folder(), os.environ["SPILLWAY_CACHE_LIMIT"]) == (True, folder, "1,5 tb")
+        assert (load().all_models, cache_folder(), variable("SPILLWAY_CACHE_LIMIT")) == (True, folder, "1,5 tb")
     stored = json.loads((tmp_path / "system" / "settings.json").read_bytes())
     assert stored == {"format": 1, "all_models": True, "cache_folder": str(folder), "cache_limit": "1,5 tb"}
     preferences.change("cache_folder", "")
@@ -48,7 +51,7 @@ def test_a_variable_overrides_its_setting(start):
     assert "'maybe' is neither 1 nor 0. It comes from SPILLWAY_ALL_MODELS" in preferences.shown()["problems"][0]
     with pytest.raises(ValueError, match="SPILLWAY_CACHE_LIMIT is set"):
         preferences.change("cache_limit", "1 GB")
-    assert os.environ["SPILLWAY_CACHE_LIMIT"] == "9 GB"
+    assert variable("SPILLWAY_CACHE_LIMIT") == "9 GB"
 
 
 def test_a_bad_value_names_its_cause_and_changes_nothing(start, tmp_path):

@@ -235,7 +235,7 @@ def in_block(model, action):
 
 def server_with_its_own_cache(base, **options):
     # ComfyUI collects garbage after each /free, and would search all that it has imported.
-    (base / "custom_nodes").mkdir()
+    (base / "custom_nodes").mkdir(exist_ok=True)
     (base / "custom_nodes" / "frozen_imports.py").write_text("import gc\ngc.freeze()\nNODE_CLASS_MAPPINGS = {}\n")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SPILLWAY_CACHE_DIR", str(base / "cache"))

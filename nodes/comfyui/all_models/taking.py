@@ -8,7 +8,7 @@ from typing import Any
 
 import comfy.model_management
 
-from ....offload_core.facade import Budget
+from ....offload_core.facade import Budget, CheckpointError
 from ..loading.adoption import name_and_files, name_of, stays_with_its_pack
 from ..loading.control import with_settings
 from ..origin import Kind
@@ -51,6 +51,8 @@ def take(owner: Any, is_trained: bool) -> tuple[Any, LeftAlone | None]:
     try:
         if (reason := "This job trains it." if is_trained else _why_it_would_not_gain(stock)) is None:
             return _on_the_engine(owner, kind), None
+    except (CheckpointError, comfy.model_management.InterruptProcessingException):
+        raise  # Neither is a reason to run it as stock.
     except Exception as error:
         logger.debug("Spillway: could not take a model.", exc_info=True)
         reason = f"Spillway could not take it: {str(error)[:_LONGEST_CAUSE] or type(error).__name__}"

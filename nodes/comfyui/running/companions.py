@@ -47,8 +47,9 @@ def running_beside(patcher: SpillwayPatcher, conds: Any, workload: Hashable, act
 
 
 def _ours(patchers: Sequence[Any], main: SpillwayPatcher) -> dict[Any, SpillwayPatcher]:
-    """One for each module."""
-    return {each.model: each for each in patchers if isinstance(each, SpillwayPatcher) and each.model is not main.model}
+    """Those on its device, one for each module."""
+    ours = (each for each in patchers if isinstance(each, SpillwayPatcher) and each.load_device == main.load_device)
+    return {each.model: each for each in ours if each.model is not main.model}
 
 
 def _claim(patcher: SpillwayPatcher) -> Claim:

@@ -21,10 +21,12 @@ from testbed.jobs import node
 def test_a_row_gives_the_servers_picture_and_carries_its_workflow(batches, running_server, models):
     made = pixels_by_seed(batches.in_process)
     assert len(set(made.values())) == len(SEEDS)
+    assert batches.vaes_of_reference == {"OffloadedVAE"}
     stock(running_server.base_directory, models)
     with PIL.Image.open(batches.in_process / manifest(batches.in_process)[2]["files"][0]) as picture:
         carried = json.loads(picture.info["prompt"])
     assert (carried["6"]["inputs"]["seed"], carried["3"]["inputs"]["image"]) == (3, PICTURES[1])
+    assert carried.keys() == WORKFLOW.keys()
     carried["9"]["inputs"]["images"] = carried.pop("8")["inputs"]["images"]
     assert running_server.run(carried).numpy().tobytes() == made[3]
     assert f"{len(SEEDS)}/{len(SEEDS)}" in printed(batches.in_process)

@@ -30,7 +30,7 @@ WORKFLOW = {
         "KSampler", model=["1", 0], positive=["5", 0], negative=["5", 0], latent_image=["4", 0], seed=0, **SAMPLING
     ),
     "7": node("VAEDecode", samples=["6", 0], vae=["2", 0]),
-    "8": node("Probe", images=["7", 0], note="", seconds=0.0, model=["1", 0]),
+    "8": node("Probe", images=["7", 0], note="", seconds=0.0, model=["1", 0], vae=["2", 0]),
     "9": node("SaveImage", images=["8", 0], filename_prefix="dam"),
 }
 SEEDS = range(1, 9)
@@ -79,6 +79,7 @@ class Batches(Bench):
     def in_process(self):
         """The folder of a run with nothing wrong, which the tests only read. Its VAE is taken by the switch."""
         self.run(seeded_rows(), self.base / "reference", flags=FLAGS, environment={"SPILLWAY_ALL_MODELS": "1"})
+        self.vaes_of_reference = {each["vae"] for each in self.sightings()}
         return self.base / "reference"
 
 

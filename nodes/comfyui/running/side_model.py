@@ -41,6 +41,12 @@ class SideForward(Override):
             return retrying(offloaded, lambda: self.call_original(*(unused.pop() if unused else _copied(spare))))
 
 
+def end_with_its_node(patcher: Any, *_: Any) -> None:
+    """A callback for loading. Some nodes call a model's parts, and never its forward."""
+    if (offloaded := held_model(patcher.model)) is not None and not offloaded.is_running:
+        add_progress_handler(_AtEndOfNode(offloaded))
+
+
 class _AtEndOfNode(ProgressHandler):
     """ComfyUI keeps one handler of each name, until the next job starts."""
 
@@ -53,7 +59,8 @@ class _AtEndOfNode(ProgressHandler):
         if (offloaded := self._offloaded()) is None or offloaded.controls.is_released:
             return
         try:
-            logger.info("Spillway: %s", offloaded.handle.report())
+            if (report := offloaded.handle.report()).steps:
+                logger.info("Spillway: %s", report)
             tell_listeners(offloaded)
             put_to_rest(offloaded, offloaded.after_use)
         except Exception:  # ComfyUI calls this outside any node, where an error would end its worker.

@@ -20,15 +20,16 @@ class Probe:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         required = {"images": ("IMAGE",), "note": ("STRING", {}), "seconds": ("FLOAT", {"min": 0.0})}
-        return {"required": required, "optional": {"model": ("MODEL",)}}
+        return {"required": required, "optional": {"model": ("MODEL",), "vae": ("VAE",)}}
 
-    def probe(self, images: Any, note: str, seconds: float, model: Any = None) -> tuple[Any]:
+    def probe(self, images: Any, note: str, seconds: float, model: Any = None, vae: Any = None) -> tuple[Any]:
         log = Path(folder_paths.base_path) / "probe.jsonl"
         holds = note == "hold once" and not (log.exists() and note in log.read_text(encoding="utf-8"))
         sighting = {
             "note": note,
             "pid": os.getpid(),
             "model": model and vars(model.model).setdefault("probed_as", uuid.uuid4().hex),
+            "vae": type(vae).__name__,
             "device": model and model.load_device.type,
         }
         with log.open("a", encoding="utf-8") as file:

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shutil
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -52,7 +51,9 @@ RUNS = {
     "utility_birefnet_remove_background": {"birefnet": "birefnet"},
 }
 SMALL_INPUTS = {"width": 64, "height": 64, "length": 9, "frames_number": 9, "steps": 2, "seconds": 1.0}
-SMALL_INPUTS |= {"megapixels": 0.01, "max_length": 4, "end_at_step": 1, "start_at_step": 1, "sigmas": "1., 0.5, 0."}
+SMALL_INPUTS |= {"megapixels": 0.01, "max_length": 4}
+SMALL_NODES = {"LoadImage": {"image": "picture.png"}, "LoadVideo": {"file": "video.mp4"}}
+SMALL_NODES |= {"ManualSigmas": {"sigmas": "1., 0.5, 0."}, "PrimitiveBoolean": {"value": True}}  # True turns LoRAs on.
 FOLDERS = {
     **{"CheckpointLoaderSimple": "checkpoints", "LTXVAudioVAELoader": "checkpoints", "UNETLoader": "diffusion_models"},
     **{"VAELoader": "vae", "CLIPVisionLoader": "clip_vision", "StyleModelLoader": "style_models"},
@@ -117,51 +118,43 @@ def local_templates():
 @pytest.mark.timeout(3600)
 @pytest.mark.usefixtures("all_nodes")
 def test_in_every_template_each_loaded_model_is_taken_and_nothing_else_changes(as_queued):
-    counts = Counter()
+    with_models = 0
     for name in local_templates():
         job = as_queued(name)
         plain, overlaid = copy.deepcopy(job), with_all_models(job)
         verdicts = [in_thread(execution.validate_prompt("", each, None)) for each in (plain, overlaid)]
         assert verdicts[0][::3] == verdicts[1][::3], name
         assert json.dumps(overlaid) == json.dumps(plain), name
-        # Loaders are known here by their names, which the switch never looks at.
-        loaded = set()
-        for node_id in job:
-            for key, link in links_of(job, node_id).items():
-                source, carried = job[link[0]].get("class_type", ""), type_of(job, link)
-                is_model = carried in MODEL_TYPES or carried.endswith("MODEL")
-                is_loaded = is_model and "Load" in source and "lora" not in source.lower()
-                followed = overlaid[overlaid[node_id]["inputs"][key][0]]
-                assert not is_loaded or followed["inputs"].get("model") == list(link), (name, source)
-                loaded |= {(link, carried)} if is_loaded else set()
-        counts.update([carried for _, carried in loaded], templates=1, with_models=bool(loaded))
-        counts.update(
-            added=len(overlaid.keys()) - len(job),
-            with_unknown_nodes=verdicts[0][1]["type"] == "missing_node_type" if verdicts[0][1] else 0,
-        )
-    print(dict(counts))
-    assert counts["with_models"] > 200
+        links = [(node_id, key, link) for node_id in job for key, link in links_of(job, node_id).items()]
+        loaded = [each for each in links if is_from_a_loader(job, each[2])]
+        for node_id, key, link in loaded:
+            assert overlaid[overlaid[node_id]["inputs"][key][0]]["inputs"].get("model") == list(link), name
+        assert len(overlaid.keys()) - len(job) == len({link for *_, link in loaded}), name
+        with_models += bool(loaded)
+    assert with_models > 200
+
+
+def is_from_a_loader(job, link):
+    """By the node's name, which the switch never looks at."""
+    source, carried = job[link[0]].get("class_type", ""), type_of(job, link)
+    return (carried in MODEL_TYPES or carried.endswith("MODEL")) and "Load" in source and "lora" not in source.lower()
 
 
 def on_small_files(job, files, base):
     """The same graph with small models, inputs and sizes, and a digest of all that it computes."""
-    from testbed.template_models import write_model
+    from testbed.template_models import write_model  # It needs a newer ComfyUI than the other tests.
 
     for node_id, each in [*job.items()]:
         kind, inputs = each["class_type"], each["inputs"]
         for key, value in inputs.items():
             if isinstance(value, str) and value.endswith(".safetensors"):
                 folder = "checkpoints" if key == "ckpt_name" else FOLDERS.get(kind, "text_encoders")
-                model = next(model for pattern, model in files.items() if re.search(pattern, value))
                 if not (path := base / "models" / folder / value).exists():
-                    write_model(model, path)
-            elif key in SMALL_INPUTS and (key != "sigmas" or isinstance(value, str)):
-                is_open_ended = key.endswith("_at_step") and (
-                    value == 0 or inputs["add_noise"] == "disable" and key == "end_at_step"
-                )
-                inputs[key] = value if is_open_ended else SMALL_INPUTS[key]
-        inputs.update({"LoadImage": {"image": "picture.png"}, "LoadVideo": {"file": "video.mp4"}}.get(kind, {}))
-        inputs.update({"value": True} if kind == "PrimitiveBoolean" else {})  # Which turns the LoRAs on.
+                    write_model(next(model for pattern, model in files.items() if re.search(pattern, value)), path)
+        inputs.update({key: SMALL_INPUTS[key] for key in inputs.keys() & SMALL_INPUTS}, **SMALL_NODES.get(kind, {}))
+        if kind == "KSamplerAdvanced":  # One step for each expert.
+            first = int(inputs["add_noise"] == "disable")
+            inputs.update(start_at_step=first, end_at_step=first + 1)
         for slot, carried in enumerate(output_types(each)):
             if carried in DIGESTED and links_of(job, node_id):
                 job[f"{node_id} digest {slot}"] = node("Digest", value=[node_id, slot])
@@ -186,17 +179,12 @@ def test_a_template_gives_stocks_bits_at_every_node(server, as_queued, name):
     if DEVICE.type == "cuda":
         digests(server, job, all_models=False)  # On Hopper the first run differs.
     stock = digests(server, job, all_models=False)
-    last = [each["inputs"] for each in job.values() if each["class_type"] != "Digest"]
-    read = {tuple(link) for inputs in last for link in inputs.values() if isinstance(link, list)}
-    constant = {
-        job[job[key]["inputs"]["value"][0]]["class_type"]
-        for key, each in stock.items()
-        if each["varies"] != [True] and tuple(job[key]["inputs"]["value"]) in read
-    }
-    assert not any(re.search("Decode|Sampler|Model|Interpolate|Remove", each) for each in constant)
+    constant = [job[key]["inputs"]["value"][0] for key, each in stock.items() if each["varies"] != [True]]
+    assert [
+        key for key in constant if re.search("Decode|Sampler|Model|Interpolate|Remove", job[key]["class_type"])
+    ] == []
     assert digests(server, job, all_models=True) == stock
     status = server.request("/spillway/status")
-    print([(each["name"], each["kind"], each["steps"]) for each in status["models"]], status["left_to_comfyui"])
     assert all("redux" in each["name"] for each in status["left_to_comfyui"])
     assert all(each["name"].endswith(".safetensors") for each in status["models"])
     ran = [each for each in status["models"] if each["steps"] or each["loaded_bytes"]]

@@ -1,5 +1,7 @@
 """Keeps a model that is being saved within its RAM budget. ComfyUI's savers want every tensor at once."""
 
+import ctypes
+import platform
 from collections.abc import Iterable
 
 import torch
@@ -32,4 +34,11 @@ def within_ram(
         if sum(each.nbytes for each in batch.values()) >= batch_bytes:
             on_disk.update(zip(batch, spilled([*batch.values()], watched_by_comfyui()), strict=True))
             batch = {}
+            _return_freed_memory()
     return on_disk | batch
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed tensors of up to 32 MiB, in gaps that the next ones miss. Those add up to the whole model."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,9 +1,9 @@
 """Where Spillway keeps what it writes."""
 
-import os
 from pathlib import Path
 
 from ...system.files import reachable
+from .variables import variable
 
 CACHE_VARIABLE = "SPILLWAY_CACHE_DIR"
 _LONGEST_NAME_INSIDE = 80
@@ -11,6 +11,6 @@ _LONGEST_NAME_INSIDE = 80
 
 def cache_folder() -> Path:
     """Not the temp folder, which is often in RAM. Windows' `set` keeps the quotes around a path."""
-    chosen = os.environ.get(CACHE_VARIABLE, "").strip().strip('"')
+    chosen = variable(CACHE_VARIABLE).strip('"')
     folder = Path(chosen).expanduser() if chosen else Path.home() / ".cache" / "spillway"
     return reachable(folder, adding=_LONGEST_NAME_INSIDE)

@@ -1,5 +1,6 @@
 """Starts a real ComfyUI in this process. SPILLWAY_TEST_FLAGS adds launch flags, such as --disable-dynamic-vram."""
 
+import ctypes
 import gc
 import os
 import shutil
@@ -23,6 +24,12 @@ BASE_DIRECTORY = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 COMFYUI_STREAMS = []  # They would close pytest's if they were dropped.
 SHARED_PROCESSES = {"running_server", "batches"}
 SLOWEST_FIRST = ("batch", "project", "nodes", "kernels", "offload_core", "system")
+IS_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
+NOT_UNDER_WINE = {
+    "test_batch_ray": "Ray does not start under Wine",
+    "test_install": "the Wine set-up has no git",
+    "test_page": "the Wine set-up has no browser",
+}
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -83,6 +90,8 @@ def pytest_itemcollected(item):
     """A mark, since skipping in the fixture would set up the others first."""
     import torch
 
+    if IS_WINE and item.path.stem in NOT_UNDER_WINE:
+        item.add_marker(pytest.mark.skipif(True, reason=NOT_UNDER_WINE[item.path.stem]))
     if hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda":
         item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
 

@@ -29,7 +29,7 @@ VARIABLES = {
     "PYTHONDONTWRITEBYTECODE": "",
 }
 # Wine 8 has neither `CopyFile2`, which `shutil` uses if it is there, nor the library that Rust takes random bytes from.
-_WITHOUT_COPYFILE2 = "import _winapi; del _winapi.CopyFile2\n"
+_WITHOUT_COPYFILE2 = "\nvars(_winapi).pop('CopyFile2', None)\n"
 _RANDOM_BYTES = "LIBRARY bcryptprimitives.dll\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n"
 
 
@@ -42,7 +42,8 @@ def make_python() -> None:
         _call("micromamba", "create", "--quiet", "--yes", *where, f"python={PYTHON_VERSION}", "vc14_runtime")
         shutil.rmtree(folder / "lib", ignore_errors=True)  # Wine would take it for `Lib`.
         (folder / "DLLs" / "_wmi.pyd").unlink()  # `platform` hangs in it.
-        (folder / "Lib" / "site-packages" / "wine.pth").write_text(_WITHOUT_COPYFILE2, encoding="ascii")
+        with (folder / "Lib" / "shutil.py").open("a", encoding="ascii") as source:
+            source.write(_WITHOUT_COPYFILE2)
         exports = Path(scratch) / "exports.def"
         exports.write_text(_RANDOM_BYTES, encoding="ascii")
         _call(_LINKER, "--shared", "--entry=0", "-o", str(folder / "bcryptprimitives.dll"), str(exports))

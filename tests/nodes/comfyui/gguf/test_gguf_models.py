@@ -207,6 +207,7 @@ def test_the_wrong_file_is_refused_by_name_and_cause(tmp_path, name, kind, load,
         load(gguf_files.write(tmp_path / "wrong.gguf", [(name, stored)], "llama"))
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows lets nobody shorten a mapped file")
 def test_a_file_that_is_cut_short_after_loading_fails_the_run(models, tmp_path):
     model = at_residency(load_ours(path := shutil.copy(flux_gguf(models), tmp_path / "flux.gguf")), 0)
     os.truncate(path, 100_000)

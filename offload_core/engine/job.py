@@ -5,11 +5,12 @@ import sys
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from ..base.priority import Priority
 from ..files.file_versions import file_version
 from ..planner.job import FEWEST_PASSES_TO_DISPLACE, Share, Stage, plan_job
-from ..ram import pressure, read_ahead
+from ..ram import read_ahead
 from ..ram.locker import locked_size
 from ..ram.share import Planned
 from .engine import Engine
@@ -40,17 +41,16 @@ def share_out(running: Engine, job: Sequence[Expected], next_job: Sequence[Path]
         engine.backend.device: engine.arbiter.pool(engine.arbiter.capacity(), 0) for engine in engines
     }
     shares = plan_job(stages, vram_bytes, ram_bytes - staging_bytes, lockable_bytes - staging_bytes)
-    for (model, _), stage, share in zip(job, stages, shares, strict=True):
-        if isinstance(model, Engine):
-            _apply(model, stage, share)
-    pressure.look(sparing=running.host)
-
     area = max(share.passing_bytes for share in shares)
+    planned = [
+        each for each in zip((model for model, _ in job), stages, shares, strict=True) if isinstance(each[0], Engine)
+    ]
+    _apply(cast(list[tuple[Engine, Stage, Share]], planned), area)
+
     spare_bytes = ram_bytes - staging_bytes - area - sum(share.kept_bytes for share in shares)
-    later = [each for each in job[1:] if each.passes] + [Expected(next_job, 1)]
+    later = [*(model for model, passes in job[1:] if passes), next_job]
     # The models may be dropped meanwhile, and must not be kept for this.
-    weakly = [weakref.ref(model) if isinstance(model, Engine) else model for model, _ in later]
-    readings = _readings(weakly, area - shares[0].passing_bytes, spare_bytes)
+    readings = _readings([weakref.ref(each) if isinstance(each, Engine) else each for each in later], spare_bytes)
     running.steps.after_next_step = functools.partial(read_ahead.start, readings)
 
 
@@ -62,7 +62,14 @@ def _stage(expected: Expected, running: Engine) -> Stage:
     engine, passes = expected
     if not isinstance(engine, Engine):  # It may never be ours, so it is promised no RAM.
         nbytes = sum(path.stat().st_size for path in engine if path.exists())
-        return Stage(running.backend.device, nbytes, 0, passes, beside_bytes=running.placement.allowance.keep_free)
+        return Stage(
+            running.backend.device,
+            nbytes,
+            0,
+            passes,
+            beside_bytes=running.placement.allowance.keep_free,
+            priority=Priority.normal,
+        )
     needs, allowance, host = engine.placement.needs, engine.placement.allowance, engine.host
     largest_bytes = needs.scheduled.least_bytes
     ring_bytes = _STREAMING_DEPTH * largest_bytes
@@ -71,34 +78,46 @@ def _stage(expected: Expected, running: Engine) -> Stage:
     return Stage(
         device=engine.backend.device,
         vram_bytes=needs.most_bytes,
-        ram_bytes=sum(locked_size(source) for weight in engine.parameters.large for source in weight.form.sources),
+        ram_bytes=sum(
+            locked_size(each) for weight in engine.parameters.large for each in weight.form.sources if each.files
+        ),
         passes=passes,
         streaming_bytes=min(needs.fixed_bytes + ring_bytes, needs.most_bytes),
         beside_bytes=allowance.beside_weights,
         vram_cap=allowance.cap,
         lock_cap=host.share.budget.resolve(host.share.total_bytes),
-        priority=host.priority.value,
+        priority=host.priority,
     )
 
 
-def _apply(engine: Engine, stage: Stage, share: Share) -> None:
-    """What covers the whole model sets no limit, since patches may yet make it larger."""
-    allowance = engine.placement.allowance
-    allowance.planned_bytes = share.vram_bytes if share.vram_bytes is not None and allowance.is_auto else sys.maxsize
-    kept, lockable = (
-        sys.maxsize if each >= stage.ram_bytes else each for each in (share.kept_bytes, share.lockable_bytes)
-    )
-    engine.host.share.planned = Planned(kept, share.passing_bytes, lockable)
+def _apply(planned: Sequence[tuple[Engine, Stage, Share]], area: int) -> None:
+    """The running model comes first in the RAM that they use in turn, then one that has it, since it may run again."""
+    (running, *_), *others = planned
+    for engine, stage, share in (
+        planned[0],
+        *sorted(others, key=lambda each: not each[0].host.share.planned.passing_bytes),
+    ):
+        allowance, host = engine.placement.allowance, engine.host
+        allowance.planned_bytes = (
+            share.vram_bytes if share.vram_bytes is not None and allowance.is_auto else sys.maxsize
+        )
+        # What covers the whole model sets no limit, since patches may yet make it larger.
+        kept, lockable = (
+            sys.maxsize if each >= stage.ram_bytes else each for each in (share.kept_bytes, share.lockable_bytes)
+        )
+        before, host.share.planned = host.share.planned, Planned(kept, min(share.passing_bytes, area), lockable)
+        area -= host.share.planned.passing_bytes
+        if engine is not running and host.share.planned != before:
+            host.relieve()
 
 
 def _readings(
-    later: Sequence["weakref.ref[Engine] | Sequence[Path]"], passing_bytes: int, spare_bytes: int
+    later: Sequence["weakref.ref[Engine] | Sequence[Path]"], spare_bytes: int
 ) -> Iterator[read_ahead.Reading]:
     """A file is read only if it fits whole, since nothing says yet which part of it will be kept."""
     for model in later:
         if isinstance(model, weakref.ref):
-            readings, passing_bytes = _readings_of(model(), passing_bytes)
-            yield from readings
+            yield from _readings_of(model())
             continue
         for path in model:
             if file_version(path) not in (None, *_files_read) and (nbytes := path.stat().st_size) <= spare_bytes:
@@ -106,12 +125,8 @@ def _readings(
                 yield read_ahead.of_file(path, _note_read)
 
 
-def _readings_of(engine: Engine | None, passing_bytes: int) -> tuple[list[read_ahead.Reading], int]:
-    """With what is then left of the RAM that the models use in turn."""
-    if engine is None or engine.is_released:
-        return [], passing_bytes
-    left = passing_bytes - engine.host.share.planned.passing_bytes
-    return engine.host.readings_ahead(engine.residents.by_rank, passing_bytes), left
+def _readings_of(engine: Engine | None) -> list[read_ahead.Reading]:
+    return [] if engine is None or engine.is_released else engine.host.readings_ahead(engine.residents.by_rank)
 
 
 def _note_read(path: Path) -> None:

@@ -29,7 +29,7 @@ class Stage(NamedTuple):
 class Share(NamedTuple):
     vram_bytes: int | None  # The most that it may hold. None is all that it can get.
     kept_bytes: int  # In RAM for the whole job.
-    passing_bytes: int  # In RAM only around its own runs.
+    passing_bytes: int  # In RAM from its run until another model needs the room.
     lockable_bytes: int  # Of those two.
 
 

@@ -228,20 +228,16 @@ class HostMemory:
         self.share.locking_ceiling = sys.maxsize
         self._is_in_run = False
         self._traffic = self._traffic._replace(order=self._traffic.streamed, in_order=False)
-        if self.share.planned.passing_bytes:
-            self._plan(traffic_changed=False, idle=True)
         if all(self._locker.pieces(source) is not None for source in self._tiers):
             self._resize_staging(0)
 
-    def readings_ahead(self, by_rank: Sequence[Weight], passing_bytes: int) -> list[read_ahead.Reading]:
-        """From any thread: those that bring an idle model's share into RAM, with so much of its passing part."""
+    def readings_ahead(self, by_rank: Sequence[Weight]) -> list[read_ahead.Reading]:
+        """From any thread: those that bring an idle model's share into RAM."""
         readings: list[read_ahead.Reading] = []
 
         def find() -> None:
-            self.fit_budget()
             sources = [source for weight in reversed(by_rank) for source in weight.form.sources]
-            passing = min(passing_bytes, self.share.planned.passing_bytes)
-            readings.extend(self._file_cache.readings(self._choose(Traffic(streamed=sources), self.room(), passing)))
+            readings.extend(self._file_cache.readings(self._choose(Traffic(streamed=sources), self.room())))
 
         self._if_idle(find)
         return readings
@@ -275,8 +271,7 @@ class HostMemory:
     def _plan(self, traffic_changed: bool, idle: bool) -> None:
         room, traffic = self.room(), self._traffic
         by_rank, sent = [*traffic.streamed, *traffic.on_demand], [*traffic.order, *traffic.on_demand]
-        passing_bytes = self.share.planned.passing_bytes * self._is_in_run
-        places = self._choose(traffic, room, passing_bytes)
+        places = self._choose(traffic, room)
         tiers = {source: places[source] for source in by_rank}
         changed, self._tiers = traffic_changed or tiers != self._tiers, tiers
         self._locker.want(dict.fromkeys(source for source in sent if tiers.get(source) is Tier.LOCKED))
@@ -291,15 +286,15 @@ class HostMemory:
         if changed and self._stager is not None:
             self._stager.follow(traffic.order, tiers, uncached, traffic.in_order)
 
-    def _choose(self, traffic: Traffic, room: Room, passing_bytes: int) -> dict[Source, Tier]:
-        """The kept part is chosen first, so that it is the same during a run and after it."""
+    def _choose(self, traffic: Traffic, room: Room) -> dict[Source, Tier]:
+        """The kept part is chosen first, so that it is the same with a passing part and without."""
         lockable_bytes = room.lockable_bytes * self._may_lock
         sizes = {each: Streamed(None, each.nbytes - each.private_bytes) for each in traffic.residents}
         streamed = (*traffic.streamed, *traffic.on_demand)
         sizes = {each: Streamed(locked_size(each), each.nbytes - each.private_bytes) for each in streamed} | sizes
         kept_bytes = min(room.ram_bytes, self.share.planned.kept_bytes)
         tiers = dict(zip(sizes, choose_tiers([*sizes.values()], lockable_bytes, kept_bytes), strict=True))
-        if (passing_bytes := min(passing_bytes, room.ram_bytes - kept_bytes)) > 0:
+        if (passing_bytes := min(self.share.planned.passing_bytes, room.ram_bytes - kept_bytes)) > 0:
             wanted = {*streamed, *traffic.order}
             others = [each for each, tier in tiers.items() if tier is Tier.DISK and each in wanted]
             lockable_bytes -= sum(locked_size(each) for each, tier in tiers.items() if tier is Tier.LOCKED)

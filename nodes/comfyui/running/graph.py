@@ -53,8 +53,14 @@ def files_of_the_loader() -> tuple[str, ...]:
 
 
 def files_named_in(node: Mapping[str, Any]) -> tuple[str, ...]:
-    names, folders = filter(_is_model_file, node["inputs"].values()), list(folder_paths.folder_names_and_paths)
-    paths = (folder_paths.get_full_path(folder, name) for name in names for folder in folders)
+    names, folders = filter(_is_model_file, node.get("inputs", {}).values()), list(folder_paths.folder_names_and_paths)
+    # ComfyUI cannot look up a path that starts at a drive.
+    paths = (
+        folder_paths.get_full_path(folder, name)
+        for name in names
+        if not PureWindowsPath(name).anchor
+        for folder in folders
+    )
     return tuple(dict.fromkeys(filter(None, paths)))
 
 
@@ -95,4 +101,6 @@ def _is_model_file(value: Any) -> bool:
 
 def names_file(node: Mapping[str, Any], model_name: str) -> bool:
     files = {PureWindowsPath(name).name for name in model_name.split(" + ")}
-    return any(isinstance(value, str) and PureWindowsPath(value).name in files for value in node["inputs"].values())
+    return any(
+        isinstance(value, str) and PureWindowsPath(value).name in files for value in node.get("inputs", {}).values()
+    )

@@ -2,7 +2,9 @@
 
 import functools
 import graphlib
+import logging
 import sys
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +17,15 @@ from ....offload_core.facade import Controls, Job
 from ..origin import MODEL_TYPES, Kind
 from .graph import Link, Prompt, files_named_in, links_carrying, links_of, names_file, output_types, type_of
 
+logger = logging.getLogger(__name__)
+
 # Until a model's runs have said more. Only an encoder is known to read each weight once.
 MANY_PASSES = 8
 
 _CARRIERS = (*MODEL_TYPES, "GUIDER")
 _KINDS = {"MODEL": Kind.MODEL, "CLIP": Kind.CLIP, "VAE": Kind.VAE}
+
+_last_jobs: deque[str | None] = deque(maxlen=2)
 
 
 @dataclass
@@ -31,10 +37,17 @@ class Passes:
     in_the_one_before: int = 0
 
     def add(self, passes: int) -> None:
-        context = get_executing_context()
-        if (job_id := context and context.prompt_id) != self.job_id:
+        job_id = context.prompt_id if (context := get_executing_context()) else None
+        if job_id not in _last_jobs:
+            _last_jobs.append(job_id)
+        if job_id != self.job_id:
             self.job_id, self.in_that_job, self.in_the_one_before = job_id, 0, self.in_that_job
         self.in_that_job += passes
+
+    @property
+    def have_stopped(self) -> bool:
+        """Whether a whole job has gone by without it, as when it is on a branch that is cached or switched off."""
+        return self.job_id is not None and self.job_id not in _last_jobs
 
     def expected(self, job_id: str, kind: Kind) -> int:
         return max(self.in_that_job, self.in_the_one_before * (job_id == self.job_id)) or _usual_passes(kind)
@@ -52,18 +65,29 @@ def job_around(running: Any, loaded: Sequence[Any]) -> Job | None:
     """Both are `OffloadedModel`s, the most recently used first. None outside a run that a queued job makes."""
     if (context := get_executing_context()) is None or not running.is_running:
         return None
-    graph, job_id = get_progress_state().dynprompt, context.prompt_id
+    try:
+        return _job_around(running, loaded, context.prompt_id, context.node_id)
+    except Exception:  # The plan only saves time, and ComfyUI checks no node that leads to no output.
+        logger.warning("Spillway: could not read the job's graph, so each model plans alone.", exc_info=True)
+        return None
+
+
+def _job_around(running: Any, loaded: Sequence[Any], job_id: str, node_id: str) -> Job:
+    graph = get_progress_state().dynprompt
     prompt = graph.get_original_prompt()
-    earlier = _ancestors(prompt, graph.get_real_node_id(context.node_id))
+    earlier = _ancestors(prompt, graph.get_real_node_id(node_id))
     before: dict[Controls | tuple[Path, ...], int] = {}
     after: dict[Controls | tuple[Path, ...], int] = {}
     for use in uses_in(prompt):
-        named = [each for each in loaded if each.kind is use.kind and names_file(prompt[use.loader], each.name)]
+        from_loader = [each for each in loaded if names_file(prompt[use.loader], each.name)]
+        named = [each for each in from_loader if each.kind is use.kind]
         model, is_past = running if running in named else next(iter(named), None), use.readers <= earlier
-        if model is not None and (model.passes.job_id == job_id or not is_past):  # Or its results were cached.
+        if model is None:
+            # A checkpoint's size says little of any part but its diffusion model.
+            if not is_past and (use.kind is Kind.MODEL or not from_loader):
+                after.setdefault(tuple(map(Path, files_named_in(prompt[use.loader]))), _usual_passes(use.kind))
+        elif model.passes.job_id == job_id or not (is_past or model.passes.have_stopped):
             (before if is_past else after)[model.controls] = model.passes.expected(job_id, model.kind)
-        elif model is None and not is_past:
-            after.setdefault(tuple(map(Path, files_named_in(prompt[use.loader]))), _usual_passes(use.kind))
     # Packs may run models that no link shows.
     before |= {
         each.controls: each.passes.expected(job_id, each.kind) for each in loaded if each.passes.job_id == job_id

@@ -25,5 +25,13 @@ def bytes_really_lacking(device: torch.device) -> int | None:
         return None
     if any(hasattr(type(model), "offloaded") for model in load["models"]):  # The arbiter makes room for ours.
         return None
-    weight_bytes = sum(model.model_size() for model in load["models"])
-    return int(load["extra_mem"] + min(weight_bytes, _ROOM_TO_STREAM) - manager.get_free_memory(device))
+    weight_bytes = sum(
+        min(each.model_size(), _ROOM_TO_STREAM + _unstreamable_bytes(each.model)) for each in load["models"]
+    )
+    return int(load["extra_mem"] + weight_bytes - manager.get_free_memory(device))
+
+
+def _unstreamable_bytes(model: torch.nn.Module) -> int:
+    """ComfyUI leaves a layer of torch's own on the CPU if it does not fit, and the model then fails."""
+    plain = (module for module in model.modules() if not hasattr(module, "comfy_cast_weights"))
+    return sum(each.nbytes for module in plain for each in module.parameters(recurse=False))

@@ -89,6 +89,9 @@ def test_two_experts_each_have_all_their_weights_in_ram_while_they_run(job):
     assert reads[2] < 1.6 * size
     assert max(cached) < 1.45 * size
     assert [each.handle.report().disk_bytes_per_step for each in experts] == [0, 0]
+    before = psutil.Process().io_counters().read_bytes
+    experts[1].run(experts[:1])  # As in a second pass at a larger size.
+    assert psutil.Process().io_counters().read_bytes - before < 0.1 * size
 
 
 def test_later_models_and_files_are_read_while_the_first_runs_if_they_fit(job):

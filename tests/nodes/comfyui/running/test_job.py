@@ -3,6 +3,7 @@
 import contextlib
 
 import comfy.model_management
+import comfy.model_patcher
 import pytest
 import torch
 from comfy_execution.graph import DynamicPrompt
@@ -13,6 +14,7 @@ from comfy_support import DEVICE, encode, load_our_clip, load_ours, load_stock, 
 from spillway.nodes.comfyui.origin import Kind
 from spillway.nodes.comfyui.running import job
 from spillway.nodes.comfyui.running import model as offloaded
+from spillway.nodes.comfyui.running.stock_requests import bytes_really_lacking
 from spillway.offload_core.base.sizes import GIB
 from spillway.offload_core.vram.arbiter import LIMIT_VARIABLE
 from testbed.jobs import checkpoint_job, flux_job, node
@@ -60,6 +62,11 @@ def test_an_encoder_displaces_nothing_and_has_no_claim_once_its_result_is_cached
     with executing(prompt, "third", "sampler"):
         sample(model, steps=5)
     assert [dict(told[-1].models)[each] for each in controls] == [5, 0]
+    prompt["text"]["inputs"]["clip"], prompt["dangling"] = None, node("CLIPTextEncode", clip=["clip", 0])
+    prompt["vae"] = {"class_type": "VAELoader"}
+    with executing(prompt, "fourth", "sampler"):
+        sample(model)
+    assert [dict(told[-1].models)[each] for each in controls] == [5, 0]
 
 
 @pytest.mark.parametrize(
@@ -87,3 +94,18 @@ def test_high_gives_a_stock_model_only_what_it_cannot_do_without(
     assert any(each.model is ours for each in manager.current_loaded_models) == (priority == "high" and not must_fit)
     manager.unload_all_models()
     assert report(ours).resident_bytes == 0
+
+
+def test_high_leaves_room_for_layers_that_stock_cannot_stream(monkeypatch):
+    manager, asked = comfy.model_management, []
+    stock = comfy.model_patcher.ModelPatcher(torch.nn.Linear(2**15, 2**15, device="meta"), DEVICE, torch.device("cpu"))
+
+    def ask():
+        asked.append(bytes_really_lacking(DEVICE) + manager.get_free_memory(DEVICE))
+        raise InterruptedError
+
+    monkeypatch.setattr(manager, "lowvram_available", True)
+    monkeypatch.setattr(stock, "model_patches_models", ask)
+    with pytest.raises(InterruptedError):
+        manager.load_models_gpu([stock])
+    assert asked[0] > 4 * GIB

@@ -26,7 +26,7 @@ _VALUES_CAST_AT_ONCE = 1 << 23
 
 def may_be_oversized(weight: Weight) -> bool:
     stored = weight.stored
-    is_matrix = is_plain(stored) and stored.dim() == 2 and stored.is_contiguous() and not stored.requires_grad
+    is_matrix = is_plain(stored) and stored.dim() == 2 and stored.is_contiguous()
     is_as_stored = weight.storage.to_serve(stored) is stored and not _is_changed_whole(weight)
     return is_matrix and is_as_stored and stored.nbytes >= SMALLEST_OVERSIZED
 

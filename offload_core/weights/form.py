@@ -35,10 +35,10 @@ class WeightForm:
         return self.ready(self.settle(arrived)) if self.settle else arrived
 
     def ready(self, resident: Tensors) -> Tensors:
-        return resident if self.finish else [self._as_parameter(resident[0])]
+        return resident if self.finish else [self.as_parameter(resident[0])]
 
     def finished(self, resident: Tensors) -> torch.Tensor:
-        return self._as_parameter(self.finish(resident)) if self.finish else resident[0]
+        return self.as_parameter(self.finish(resident)) if self.finish else resident[0]
 
     def copied_to(self, device: torch.device) -> Tensors:
         """The wire in new memory, by a blocking copy."""
@@ -52,9 +52,9 @@ class WeightForm:
         with torch.inference_mode(False):
             tensor = self.finished(self.settled(self.copied_to(device)))
             # A result patched in place would keep the operands' memory alive.
-            return self._as_parameter(tensor.clone()) if self.settle and self.sources[1:] else tensor
+            return self.as_parameter(tensor.clone()) if self.settle and self.sources[1:] else tensor
 
-    def _as_parameter(self, tensor: torch.Tensor) -> torch.Tensor:
+    def as_parameter(self, tensor: torch.Tensor) -> torch.Tensor:
         """Give it the weight's `requires_grad`, by which matmul picks its path and last bits, even under no_grad."""
         if not self.requires_grad:
             return tensor

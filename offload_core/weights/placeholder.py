@@ -346,7 +346,7 @@ def _lending(
             leases[placeholder._weight, True] = _resting_lease(placeholder._weight)
         elif (weight := placeholder._weight).from_ram and weight.is_read_from_ram:
             values = weight.from_ram(weight, weight.form.served.parts[0].dtype)
-            leases[weight, False] = Lease(values, raw_bytes(values))
+            leases[weight, False] = Lease(weight.form.as_parameter(values), raw_bytes(values))
         else:
             by_lender.setdefault(placeholder._lender(), {})[placeholder._weight] = None
     for lender, weights in by_lender.items():

@@ -153,6 +153,7 @@ def test_a_first_workflow_from_the_search_box_to_the_panel_and_back_from_its_fil
     }
 
 
+@pytest.mark.thorough
 def test_the_switch_and_the_caches_settings_in_the_panel_and_in_comfyuis_dialog(comfy, server):
     def saved():
         return server.request("/spillway/settings/list", {})["values"]

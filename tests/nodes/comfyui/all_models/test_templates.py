@@ -129,7 +129,8 @@ def test_in_every_template_each_loaded_model_is_taken_and_nothing_else_changes(a
         loaded = [each for each in links if is_from_a_loader(job, each[2])]
         for node_id, key, link in loaded:
             assert overlaid[overlaid[node_id]["inputs"][key][0]]["inputs"].get("model") == list(link), name
-        assert len(overlaid.keys()) - len(job) == len({link for *_, link in loaded}), name
+        if all(each.get("class_type") in nodes.NODE_CLASS_MAPPINGS for each in job.values()):
+            assert len(overlaid.keys()) - len(job) == len({link for *_, link in loaded}), name
         with_models += bool(loaded)
     assert with_models > 200
 

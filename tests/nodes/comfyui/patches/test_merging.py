@@ -66,7 +66,7 @@ def test_an_encoded_model_merged_with_itself_and_subtracted(models, weights):
     assert max(tensor.abs().max() for tensor in saved.values()) < 0.001  # Each side rounds its decoded weight.
 
 
-@pytest.mark.parametrize("stored_as", ["bf16", "float8_e4m3fn"])
+@pytest.mark.parametrize("stored_as", ["bf16", pytest.param("float8_e4m3fn", marks=pytest.mark.thorough)])
 def test_a_merge_that_is_saved_stays_within_its_ram_budget(models, tmp_path, stored_as):
     def saved(model):
         with torch.inference_mode():

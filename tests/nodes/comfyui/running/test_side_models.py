@@ -101,6 +101,7 @@ def test_a_controlnet_gives_way_when_its_model_can_give_no_more(models, control,
     assert report(ours).held_bytes == 0
 
 
+@pytest.mark.thorough
 def test_a_stock_and_a_budgeted_branch_of_one_controlnet_in_one_sampler(models, control):
     model = load_ours(models.flux())
     twice = controlled(model, control, control, steps=1)

@@ -235,6 +235,7 @@ def table_counts_as_huge(monkeypatch):
     monkeypatch.setattr(oversized, "SMALLEST_OVERSIZED", 16384 * 1024 * 2)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("table_counts_as_huge")
 def test_a_table_that_exceeds_the_budget_generates_from_ram(models):
     stock, ours = both_qwens(models.write("qwen", checkpoints.random_weights(qwen_shapes(), torch.bfloat16)))
@@ -257,7 +258,10 @@ def test_a_table_that_exceeds_the_budget_generates_from_ram(models):
 def test_linears_that_exceed_the_budget_are_read_from_ram_unless_a_lora_changes_them(models, monkeypatch, stored_as):
     monkeypatch.setattr(oversized, "SMALLEST_OVERSIZED", 1024 * WIDTH * 2)
     monkeypatch.setattr(oversized, "_VALUES_CAST_AT_ONCE", 1000)
-    ours, stock = load_our_clip(models.clip(stored_as)), encode(load_stock_clip(models.clip(stored_as)))
+    plain = load_stock_clip(models.clip(stored_as))
+    with torch.inference_mode():
+        plain.cond_stage_model.requires_grad_(True)  # As LTX-2's projection is left.
+    stock, ours = encode(plain), with_budget(plain)
     too_little = with_budget(ours, vram=report(at_residency(ours, 0)).minimum_bytes - 1)
     on_device = report(ours).weight_bytes
     assert torch.equal(encode(too_little), stock)
@@ -269,6 +273,7 @@ def test_linears_that_exceed_the_budget_are_read_from_ram_unless_a_lora_changes_
     assert report(ours).weight_bytes == on_device
 
 
+@pytest.mark.thorough
 def test_no_float32_copy_is_counted_for_an_output_layer_that_runs_in_bf16(models, monkeypatch):
     monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda *args, **kwargs: True)
     stock, ours = both_qwens(models.write("qwen", checkpoints.random_weights(qwen_shapes(), torch.bfloat16)))

@@ -31,6 +31,8 @@ def running_beside(patcher: SpillwayPatcher, conds: Any, workload: Hashable, act
     main = patcher.offloaded
     with contextlib.ExitStack() as runs:
         for side in sides.values():
+            if main.neighbours is not None:
+                main.neighbours.put_back_clones_of(side)
             runs.enter_context(running(side, workload, activation_bytes, is_companion=True))
             runs.enter_context(side.offloaded.controls.keeping_its_memory())
         if sides:

@@ -23,6 +23,12 @@ class SetAside:
             entry.currently_used = False
             listed.remove(entry)
 
+    def put_back_clones_of(self, companion: Any) -> None:
+        """ComfyUI is about to load it too, in any order, and replaces the entry that it finds."""
+        listed = comfy.model_management.current_loaded_models
+        listed.extend(entry for entry, _ in self._aside if _is_clone(entry, companion))
+        self._aside = [(entry, patcher) for entry, patcher in self._aside if not _is_clone(entry, companion)]
+
     def put_back(self) -> None:
         listed = comfy.model_management.current_loaded_models
         for entry, patcher in self._aside:

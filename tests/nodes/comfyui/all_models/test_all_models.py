@@ -161,6 +161,7 @@ def served(running_server, models):
 def run(server, job):
     """The picture, its metadata, the job as the history has it, and the nodes that were cached."""
     body = {"prompt": job, "extra_data": {"extra_pnginfo": {"workflow": {"nodes": ["as made"]}}}}
+    body["client_id"] = "tests"  # Without one, older versions leave cached outputs out of the history.
     picture = server.result(job_id := server.request("/prompt", body)["prompt_id"])
     record = server.request(f"/history/{job_id}")[job_id]
     with PIL.Image.open(server.base_directory / "output" / record["outputs"]["save"]["images"][0]["filename"]) as file:

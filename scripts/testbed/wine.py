@@ -25,6 +25,7 @@ VARIABLES = {
     "WINEDLLOVERRIDES": "mscoree=;mshtml=;winedbg.exe=;ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b",
     "KMP_AFFINITY": "disabled",  # Intel's OpenMP asks about processor groups, and aborts at Wine's answer.
     "LC_ALL": "C.UTF-8",  # Wine names files in this encoding.
+    "HF_HUB_DISABLE_SYMLINKS": "1",  # Wine reports that it has made a link, and makes none.
     "HF_HUB_ETAG_TIMEOUT": "300",  # Windows takes no timeout beyond 24 days, which a mirror's settings may have.
     "PYTHONDONTWRITEBYTECODE": "",
 }

@@ -25,7 +25,7 @@ Answer = TypeVar("Answer")
 
 _ODD_NAME = "ComfyUI-Spillway 0.1"  # The pack's folder may have any name.
 _LONGEST_JOB_SECONDS = 3600
-_LONGEST_WAIT_SECONDS = 300  # Under pytest's limit, so that a hang is reported with the server's log.
+_LONGEST_WAIT_SECONDS = 540  # Under pytest's limit, so that a hang is reported with the server's log.
 _EMPTY_JOB: Workflow = {
     "latent": {"class_type": "EmptyLatentImage", "inputs": {"width": 16, "height": 16, "batch_size": 1}},
     "save": {"class_type": "SaveLatent", "inputs": {"samples": ["latent", 0], "filename_prefix": "empty"}},

@@ -22,6 +22,7 @@ exec "$@"
 """
 
 
+@pytest.mark.thorough
 def test_two_nodes_lose_no_row_to_a_killed_worker_and_give_the_same_pictures(batches, tmp_path):
     expected, out = pixels_by_seed(batches.in_process), tmp_path / "out"
     with ray_cluster(2, batches.environment, gpus_each=int(DEVICE.type == "cuda")) as cluster:

@@ -24,7 +24,7 @@ def may_map_files() -> bool:
 def reserved_vram() -> int:
     """What `keep_free = auto` is."""
     reserved = DEFAULT_KEEP_FREE if args.reserve_vram is None else comfy.model_management.extra_reserved_memory()
-    return int(reserved + getattr(args, "vram_headroom", 0) * GIB)
+    return int(reserved + args.vram_headroom * GIB)
 
 
 def within_flags(budget: Budget, least_bytes: int) -> Budget:
@@ -33,6 +33,6 @@ def within_flags(budget: Budget, least_bytes: int) -> Budget:
 
 
 def own_ram() -> ApplicationRam:
-    # Below this headroom ComfyUI drops nodes' outputs, the conditioning among them. Older versions have none.
-    headroom = getattr(comfy.memory_management, "RAM_CACHE_HEADROOM", 0)
+    # Below this headroom ComfyUI drops nodes' outputs, the conditioning among them.
+    headroom = comfy.memory_management.RAM_CACHE_HEADROOM
     return ApplicationRam(int(comfy.model_management.TOTAL_PINNED_MEMORY), int(headroom))

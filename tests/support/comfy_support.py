@@ -11,7 +11,6 @@ import nodes
 import pytest
 import torch
 from comfy.cli_args import args
-from comfy.quant_ops import QUANT_ALGOS
 from comfy_extras.nodes_upscale_model import UpscaleModelLoader
 
 from spillway.nodes.comfyui.loading.loaders import load_clip_with_offload, load_with_offload
@@ -52,7 +51,6 @@ SMALL_CLIP = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_head
 CLIP_LAYER = "text_model.encoder.layers.1.mlp.fc1"
 TOKEN_TABLE = "text_model.embeddings.token_embedding"
 SERVED_FLUX = "flux (日本語).safetensors"
-STORED_FORMATS = {*FLOAT_TYPES, *QUANT_ALGOS}
 
 
 def tensors(layer, shapes, scale=0.1):
@@ -69,8 +67,6 @@ class ModelFiles:
         return checkpoints.write(self.folder / f"{name}.safetensors", tensors)
 
     def _flux(self, stored_as="bf16"):
-        if stored_as not in STORED_FORMATS:
-            pytest.skip(f"this ComfyUI has no {stored_as}")
         weights = checkpoints.random_weights(self.flux_shapes, FLOAT_TYPES.get(stored_as, torch.bfloat16))
         return self.write(stored_as, weights if stored_as in FLOAT_TYPES else checkpoints.quantized(weights, stored_as))
 

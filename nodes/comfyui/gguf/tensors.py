@@ -38,8 +38,7 @@ def gguf_files_in(folder: str) -> list[str]:
 def opened_gguf(path: Path) -> Iterator[GgufFile]:
     """Names the file in an `UnusableError` that the block raises."""
     file = open_gguf(path, copying=None if flags.may_map_files() else watched_by_comfyui())
-    # Older versions of ComfyUI make parameters that require gradients, which inference tensors cannot.
-    with reading(files_of(each.data for each in file.tensors.values())), torch.inference_mode(False):
+    with reading(files_of(each.data for each in file.tensors.values())):
         try:
             yield file
         except UnusableError as error:

@@ -92,10 +92,6 @@ class SpillwayPatcher(HasSettings, ModelPatcher):
         """Were it another, ComfyUI would clear room for the loaded part too."""
         return self.load_device
 
-    def model_mmap_residency(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        """Older versions look at every weight's storage here. None is in a map of theirs."""
-        return 0, self.model_size()
-
     def get_free_memory(self, device: torch.device, *args: Any, **kwargs: Any) -> Any:
         """This decides how conds are batched, and so the last bits: it must not depend on our budgets."""
         arbiter = self._arbiter
@@ -215,11 +211,6 @@ class SpillwayPatcher(HasSettings, ModelPatcher):
         if isinstance(tensor, EncodedWeight):  # The device decodes it far sooner.
             tensor = with_parts(tensor, lambda part: part.to(self.load_device, copy=True))
         return tensor.to("cpu", copy=type(tensor) is not torch.Tensor)
-
-    def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
-        """As newer versions do it. Older ones would read the weights past `model_state_dict_for_saving`."""
-        network = self.model_state_dict_for_saving(self.model.diffusion_model, "diffusion_model.")
-        return self.model.state_dict_for_saving(network, *args, **kwargs)
 
     @property
     def _arbiter(self) -> Arbiter:

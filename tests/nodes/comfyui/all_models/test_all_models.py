@@ -185,7 +185,7 @@ def test_the_switch_changes_neither_the_picture_nor_what_is_saved_and_the_cache_
     ran = {each["name"]: each["private_ram_bytes"] for each in status["models"] if each["steps"]}
     names = {SERVED_FLUX, "all vae.safetensors", "all upscaler.safetensors"}
     assert ran == dict.fromkeys(names - {each["name"] for each in status["left_to_comfyui"]}, 0)
-    assert len(ran) == 3 or server.request("/system_stats")["system"]["comfyui_version"] == "0.20.1"
+    assert len(ran) == 3
     assert run(server, job).cached >= job.keys()
 
     budgeted = run(server, with_settings(job, ["lora", 0], vram="10 MB" if DEVICE.type == "cpu" else "100 MB"))

@@ -5,8 +5,6 @@ import torch
 from comfy.cli_args import args
 from comfy_support import DEVICE, STEPS, at_residency, load_ours, load_stock, report, streaming_everything, with_lora
 
-pytest.importorskip("comfy.ldm.minimax.model", reason="this ComfyUI has no MiniMax H3")
-
 from testbed import minimax
 
 # On a GPU the model must span many 2 MiB pages for a budget to mean anything.

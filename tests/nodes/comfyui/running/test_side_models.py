@@ -155,8 +155,6 @@ def test_an_upscaler_is_retried_with_its_input_and_frees_when_its_node_ends(mode
             raise torch.OutOfMemoryError
 
     stock = load_stock_upscaler(models.upscaler)
-    if patcher_of(stock) is stock:
-        pytest.skip("this ComfyUI does not manage an upscaler's memory")
     expected, ours, fails = upscaled(stock), with_priority(stock, after_use="free vram"), iter([True])
     stock.model.model[0].register_forward_hook(needs_room)
     with torch.inference_mode():

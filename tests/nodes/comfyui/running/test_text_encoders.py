@@ -11,7 +11,7 @@ import nodes
 import pytest
 import safetensors.torch
 import torch
-from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
+from comfy.quant_ops import QuantizedTensor
 from comfy_support import (
     CLIP_LAYER,
     DEVICE,
@@ -99,8 +99,6 @@ def test_the_token_table_never_crosses_the_link(models, expected, monkeypatch):
 
 @pytest.mark.parametrize("quant_format", ["float8_e4m3fn", "int8_tensorwise"])
 def test_a_quantized_encoder_with_a_quantized_table(models, quant_format):
-    if "int8_tensorwise" not in QUANT_ALGOS:
-        pytest.skip("this ComfyUI has no quantized tables")
     weights = checkpoints.random_weights(qwen_shapes(), torch.bfloat16)
     quantized = checkpoints.quantized(weights, quant_format, lambda name, shape: len(shape) == 2)
     stock, ours = both_qwens(models.write(f"qwen-{quant_format}", quantized))
@@ -193,8 +191,6 @@ def test_clip_skip_and_settings_survive_a_clone(models):
 
 def test_a_copy_for_another_device_runs_on_its_own_engine(models):
     ours = load_our_clip(models.clip())
-    if not hasattr(ours.patcher, "deepclone_multigpu"):
-        pytest.skip("this ComfyUI has no Select CLIP Device")
     elsewhere = ours.clone()
     elsewhere.patcher = ours.patcher.deepclone_multigpu(torch.device("cpu", 0))  # As that node does for a second GPU.
     assert torch.equal(encode(elsewhere), encode(load_our_clip(models.clip(), device=torch.device("cpu"))))

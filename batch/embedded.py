@@ -36,14 +36,16 @@ class WorkerLostError(Exception):
 class Embedded:
     """One to a process, made before anything imports torch. Nodes save into `output`, a folder of its own."""
 
-    def __init__(self, folder: Path, flags: Sequence[str]) -> None:
+    def __init__(self, folder: Path, flags: Sequence[str], only_core_nodes: bool = False) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="spillway-batch-", ignore_cleanup_errors=True)
         self.output = Path(self._scratch.name) / "output"
         self.output.mkdir()
         # Start-up empties the temporary folder and locks the database, which a running ComfyUI may be using.
         apart = ["--temp-directory", self._scratch.name, "--database-url", "sqlite:///:memory:"]
         quiet = [] if any(flag.startswith("--verbose") for flag in flags) else ["--verbose", "WARNING"]
-        _run_main(folder, [*flags, *_device_flags(flags), *quiet, *apart])
+        # The scan of assets would walk every model and output, for a database that nobody reads.
+        switched_off = ["assets", *(["all_custom_nodes", "api_nodes", "partner_nodes"] if only_core_nodes else [])]
+        _run_main(folder, [*flags, *_device_flags(flags), *quiet, *apart], switched_off)
 
         import comfy.utils
         import folder_paths
@@ -115,13 +117,24 @@ def _device_flags(flags: Sequence[str]) -> list[str]:
     return ["--cpu"] if subprocess.run([sys.executable, "-c", _HAS_ACCELERATOR], capture_output=True).returncode else []
 
 
-def _run_main(folder: Path, flags: Sequence[str]) -> None:
+def _switch_off(features: Sequence[str]) -> None:
+    """Flags come and go between versions, and one that is unknown ends the start-up. An unknown setting is ignored."""
+    import comfy.options
+
+    comfy.options.enable_args_parsing()
+    from comfy.cli_args import args
+
+    vars(args).update({f"disable_{each}": True for each in features})
+
+
+def _run_main(folder: Path, flags: Sequence[str], switched_off: Sequence[str]) -> None:
     """As `__main__`, since an import would skip the choice of device and allocator. It exits just before it listens."""
     spec = importlib.util.spec_from_file_location("__main__", folder / "main.py")
     assert spec is not None and spec.loader is not None
     sys.path.insert(0, str(folder))
     own_arguments, sys.argv = sys.argv, [str(folder / "main.py"), *flags, "--quick-test-for-ci"]
     try:
+        _switch_off(switched_off)
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
     except SystemExit as ending:
         if ending.code or "server" not in sys.modules:

@@ -71,8 +71,8 @@ class Reader(_Stage):
     """An actor and no task, since it decodes with ComfyUI's own node."""
 
     def _start(self) -> None:
-        flags = ["--cpu", "--disable-all-custom-nodes", "--disable-api-nodes", *_folder_flags(self._setup.flags)]
-        self._comfyui = start_comfyui(self._setup.comfyui, flags)
+        flags = ["--cpu", *_folder_flags(self._setup.flags)]
+        self._comfyui = start_comfyui(self._setup.comfyui, flags, only_core_nodes=True)
 
     def _process(self, row: Row) -> Row:
         return read_pictures(self._setup, row)

@@ -35,9 +35,9 @@ class Setup:
         return {f"{key}.image" for key in loaders} & self.columns
 
 
-def start_comfyui(folder: Path, flags: Sequence[str]) -> Embedded:
+def start_comfyui(folder: Path, flags: Sequence[str], only_core_nodes: bool = False) -> Embedded:
     try:
-        return Embedded(folder, flags)
+        return Embedded(folder, flags, only_core_nodes)
     except Exception as error:
         advice = " Run the batch with ComfyUI's own Python." if isinstance(error, ImportError) else ""
         raise BatchError(f"ComfyUI in {folder} did not start: {error}.{advice}") from error

@@ -51,6 +51,7 @@ def test_after_ctrl_c_and_a_deleted_file_a_rerun_does_only_what_is_missing(batch
     seen = batches.sightings()
     assert [each["note"] for each in seen] == ["row 2", "mended", "row 5", "row 6", "row 7", "row 8"]
     assert {(each["model"], each["device"]) for each in seen} == {(seen[0]["model"], DEVICE.type)}
+    assert not any(each["scans_assets"] for each in seen)
     assert [path.stat().st_mtime_ns for path in (first, third)] == kept
     assert pixels_by_seed(out) == pixels_by_seed(batches.in_process)
     assert "6 done, 2 done before, 0 failed" in printed(out)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import folder_paths
+from comfy.cli_args import args
 
 _UNTIL_KILLED_SECONDS = 300
 
@@ -30,6 +31,7 @@ class Probe:
             "pid": os.getpid(),
             "model": model and vars(model.model).setdefault("probed_as", uuid.uuid4().hex),
             "device": model and model.load_device.type,
+            "scans_assets": not args.disable_assets,
         }
         with log.open("a", encoding="utf-8") as file:
             file.write(json.dumps(sighting) + "\n")

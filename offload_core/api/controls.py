@@ -162,6 +162,10 @@ class Controls:
         engine.host.restrict(may_lock, may_overlap)
         self._may_lock = may_lock
 
+    def enclose_steps(self, enclosure: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        """Every step runs inside this, down to a single layer that is called by itself."""
+        self._steps.enclosure = enclosure
+
     def set_recipes(self, recipes: Mapping[str, Recipe]) -> None:
         with self._engine.between_steps():
             self._changes.set_oversized([])  # Which ones may be, and must be, depends on the recipes.

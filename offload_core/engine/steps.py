@@ -43,6 +43,7 @@ class Steps:
         self.have_ended = False  # The module has been released, perhaps while a caller waited for its turn.
         self.layer_forwards: Callable[[], Iterable[Override]] = tuple
         self.after_next_step: Callable[[], None] | None = None
+        self.enclosure: Callable[[], Step] = contextlib.nullcontext  # An application's own, around every step.
         self._backend = backend
         self._turn = turn
         self._parameters = parameters
@@ -67,6 +68,7 @@ class Steps:
             self._runs -= 1  # First, since a cancel may end the wait.
             if not self._runs:
                 with self._turn.awaited():
+                    self._placement.allowance.end_run()
                     self._backend.record_event().synchronize()
                     self._tracer.read_finished_steps(wait=True)
                     self._host.end_run()
@@ -105,6 +107,7 @@ class Steps:
             return
         with (
             self._turn.unless_stalled() as has_turn,
+            self.enclosure(),
             step() if has_turn and not self.have_ended else contextlib.nullcontext(),
         ):
             yield

@@ -85,6 +85,9 @@ class WeightServer:
             residents.uses[weight] += 1
         else:
             self._trace.order.append(weight)
+        if self._trace.times_layers and self._trace.is_a_loop:  # Its events would grow without bound.
+            self._trace.stop_timing_layers()
+            self._streamers.scheduled.timed = self._streamers.on_demand.timed = False
         if self._trace.times_layers:
             wanted = self._backend.record_event(timed=True)
             lease.events = LayerEvents(wanted, wanted, wanted)

@@ -8,6 +8,9 @@ from ..backends.base import Event, Transfer
 from ..planner.step_model import Profile, Use
 from ..weights.weight import Weight
 
+# A step with more uses of weights than this is a loop, such as one that generates tokens.
+_MOST_USES = 1 << 14
+
 
 @dataclass(slots=True)
 class LayerEvents:
@@ -48,6 +51,13 @@ class StepTrace:
     transfers: list[tuple[int, Transfer]] = field(default_factory=list)
     streamed_bytes: int = 0
     loaded_bytes: int = 0
+
+    @property
+    def is_a_loop(self) -> bool:
+        return len(self.order) > _MOST_USES
+
+    def stop_timing_layers(self) -> None:
+        self.times_layers, self.events, self.on_demand_events, self.transfers = False, [], [], []
 
     def is_complete(self) -> bool:
         return self.finished is not None and self.finished.query()

@@ -88,6 +88,8 @@ class Tracer:
         self.stats.steps += 1
         self.stats.staged_bytes_per_step, self.stats.disk_bytes_per_step = staged_bytes, disk_bytes
         self.stats.streamed_bytes_per_step = trace.streamed_bytes
+        if trace.is_a_loop:  # One turn of it is all that the schedule needs.
+            trace.order = [*dict.fromkeys(trace.order)]
         # A step that only skips layers, as step caching does, keeps the schedule.
         if not _is_subsequence(trace.order, self.order):
             self.order = trace.order

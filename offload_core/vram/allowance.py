@@ -37,6 +37,22 @@ class Budget:
         return arbiter.limit() if vram is None else min(vram, arbiter.limit())
 
 
+@dataclass
+class _Kept:
+    """What a run's steps have allocated for later ones, such as a cache of keys and values."""
+
+    in_use_at_start: int | None = None
+    most_bytes: int = 0
+
+    def within(self, memory: DeviceMemory) -> int:
+        return max(0, min(self.most_bytes, memory.torch_in_use - (self.in_use_at_start or 0)))
+
+    def note_step(self, before: DeviceMemory, after: DeviceMemory) -> None:
+        if self.in_use_at_start is None:
+            self.in_use_at_start = before.torch_in_use
+        self.most_bytes = self.within(before) + after.torch_in_use - before.torch_in_use
+
+
 class Allowance:
     def __init__(self, arbiter: Arbiter, shared: SharedBudget) -> None:
         self.budget = Budget()
@@ -48,6 +64,7 @@ class Allowance:
         self._workload: Hashable = None
         self._activation_bytes = 0
         self._earlier: dict[Hashable, int] = {}  # Measured activations, the least recent first.
+        self._kept: _Kept | None = None  # None outside a run.
         self._capacity = 0
         self._ceiling: int | None = None
         self._retreats = 0
@@ -72,7 +89,7 @@ class Allowance:
 
     def expect(self, workload: Hashable, activation_bytes: int) -> bool:
         """Start a run. Returns whether the workload differs. The estimate stands only for one never measured."""
-        self._ceiling, self._retreats = None, 0
+        self._ceiling, self._retreats, self._kept = None, 0, _Kept()
         if self.is_measured:
             if workload == self._workload:
                 return False
@@ -82,6 +99,9 @@ class Allowance:
         if len(self._earlier) > _WORKLOADS_REMEMBERED:
             del self._earlier[next(iter(self._earlier))]
         return True
+
+    def end_run(self) -> None:
+        self._kept = None
 
     def forget_measurements(self) -> None:
         self.is_measured = False
@@ -110,7 +130,8 @@ class Allowance:
             self._capacity = capacity
         if self.is_measured:
             # Scratch comes from torch, so a measurement includes it; but it is the budget that pays for it.
-            activations = self._activation_bytes - scratch_bytes
+            # What earlier steps have kept is part of it too, and has already left the capacity.
+            activations = self._activation_bytes - scratch_bytes - self._kept_bytes(memory)
         else:
             activations = min(self._activation_bytes, int((self._capacity - self.keep_free) * _LARGEST_GUESS_SHARE))
         return self._arbiter.pool(self._capacity, self.keep_free + max(0, activations))
@@ -130,7 +151,9 @@ class Allowance:
 
     def measure(self, before: DeviceMemory, after: DeviceMemory) -> None:
         """Note a step's activations. torch keeps what a step took in its cache, so that is the step's peak."""
-        taken = after.torch_reserved - before.torch_in_use
+        taken = after.torch_reserved - before.torch_in_use + self._kept_bytes(before)
+        if self._kept is not None:
+            self._kept.note_step(before, after)
         if not self.is_measured:
             self._activation_bytes, self.is_measured, self._ceiling = taken, True, None
         elif after.torch_reserved > before.torch_reserved:
@@ -148,3 +171,6 @@ class Allowance:
 
     def retreat(self, held_bytes: int, least_bytes: int) -> None:
         self.stay_under(held_bytes - self.next_retreat(held_bytes - least_bytes))
+
+    def _kept_bytes(self, memory: DeviceMemory) -> int:
+        return 0 if self._kept is None else self._kept.within(memory)

@@ -18,6 +18,7 @@ from spillway.offload_core import Scope, offload
 from spillway.offload_core.backends import Backend, backend_for, cpu
 from spillway.offload_core.backends.address_space import PlainSpace
 from spillway.offload_core.backends.torch_cuda import TorchCudaBackend
+from spillway.offload_core.streaming import trace
 from spillway.offload_core.vram import arbiter
 
 
@@ -58,6 +59,20 @@ def test_fault_3_every_other_step_runs_only_the_first_and_last_block(device, mon
     streamer = handle._engine.streamers.scheduled
     assert sum(copies) == handle.report().streamed_bytes_per_step
     assert list(streamer._ahead) == streamer._ring._occupied
+
+
+def test_a_step_that_loops_stops_making_events_and_teaches_one_turn(device, monkeypatch):
+    monkeypatch.setattr(trace, "_MOST_USES", 50)
+    model, twin, x = make_stack(device, depth=4)
+    handle, backend, timed = offload(model, device, vram=size_of(model) // 3), backend_for(device), []
+    record_event = backend.record_event
+    monkeypatch.setattr(backend, "record_event", lambda **how: timed.extend(how) or record_event(**how))
+    with handle.run():
+        for _ in range(2):
+            timed.clear()
+            assert torch.equal(model(x, [0, 1, 2, 3] * 20), twin(x, [0, 1, 2, 3] * 20))
+            assert 50 < len(timed) < 4 * 50 + 20
+    assert len(handle._engine.tracer.order) == 12
 
 
 def test_any_order_of_blocks_is_right(device):

@@ -6,6 +6,7 @@ from typing import Any
 
 import comfy.controlnet
 import torch
+from comfy.patcher_extension import CallbacksMP
 
 from ..gguf.borrowing import decodes_as_we_do, files_of_its_model, is_its_patcher
 from ..mixins import with_mixin
@@ -15,7 +16,7 @@ from ..running.graph import files_of_the_loader
 from ..running.model import held_model
 from ..running.patcher import ORIGIN_KEY, SpillwayPatcher
 from ..running.sampling import add_sampling_wrappers
-from ..running.side_model import SideForward
+from ..running.side_model import SideForward, rest_when_node_ends
 from ..running.stock_files import files_named_by
 from ..running.stock_state import SHARED_BY_CLONES
 from ..running.text_encoder import override_encoder_methods, override_small_tables
@@ -76,6 +77,8 @@ def make_ours(patcher: Any, origin: Origin) -> SpillwayPatcher:
     patcher.set_attachments(ORIGIN_KEY, origin)
     if origin.kind is Kind.MODEL:
         add_sampling_wrappers(patcher)
+    if origin.kind is Kind.VAE:
+        patcher.add_callback_with_key(CallbacksMP.ON_LOAD, ORIGIN_KEY, rest_when_node_ends)
     return patcher  # type: ignore[no-any-return]
 
 

@@ -36,6 +36,7 @@ from ..progress import watched_by_comfyui
 from ..reloading import reloading_if_a_file_changed
 from ..settings import AfterUse, Compute, Memory, Settings
 from ..stock_headroom import show_our_vram_to_stock
+from .compiler import forbid_graphs, without_comfy_compiler
 from .job import Passes, job_around
 from .neighbours import SetAside, listed_clones, unload_clones
 from .stock_files import StockFiles
@@ -92,7 +93,7 @@ class OffloadedModel(NotCopied):
         self.neighbours: SetAside | None = None  # For the length of a run.
         self.companions: list[OffloadedModel] = []  # The side models of a sampler's run.
         self.patch_models: list[OffloadedModel] = []  # Those of them that run inside its steps.
-        self.share_bytes: int | None = None  # What `vram = auto` gives a side model at most.
+        self.share_bytes: int | None = None  # What `vram = auto` gives at most, outside a run of its own.
         self._enclosing: Override | None = None
         self.asked_to_free: set[Memory] = set()
         self.origin = origin
@@ -110,6 +111,8 @@ class OffloadedModel(NotCopied):
         self._borrowed = None
         if origin.is_adopted and origin.is_gguf:
             self._borrowed = Borrowed(model, model.get_dtype_inference() if self.kind is Kind.MODEL else torch.float16)
+        if origin.dynamic:
+            forbid_graphs(model)
         self._switches = OpSwitches(model, origin.dynamic)
         self._overrides = [
             StateWithoutHandles(model),
@@ -270,6 +273,7 @@ class OffloadedModel(NotCopied):
         show_our_vram_to_stock(device)
         self.handle = offload(model, device, name=self.name, entry=self.kind.network_of(model))
         self.controls = Controls(self.handle)
+        self.controls.enclose_steps(without_comfy_compiler)
         self._device = device
         self._recipes_are_for = self._patches_id = None
         self._converted_for = _UNCONVERTED

@@ -102,7 +102,7 @@ class SpillwayPatcher(HasSettings, ModelPatcher):
         offloaded = self.offloaded
         offloaded.follow_device(self)
         held = offloaded.controls.held_bytes
-        if self.origin.kind is Kind.SIDE and not offloaded.is_running:
+        if self.origin.kind in (Kind.SIDE, Kind.VAE) and not offloaded.is_running:
             # Only ComfyUI knows what the node expects its activations to take, and has left that out of its offer.
             offloaded.share_bytes = int(min(self.loaded_size() + extra_memory, offloaded.controls.most_bytes))
         with self.use_ejected(skip_and_inject_on_exit_only=True):

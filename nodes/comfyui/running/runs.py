@@ -55,6 +55,7 @@ def _on_engine(
         return
     offloaded.follow_device(patcher)
     offloaded.passes.add(passes)
+    offloaded.share_bytes = None
     offloaded.neighbours = neighbours = SetAside(patcher, is_companion)
     try:
         with offloaded.handle.run(watched_by_comfyui(), workload, activation_bytes):

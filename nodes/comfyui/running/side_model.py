@@ -41,6 +41,12 @@ class SideForward(Override):
             return retrying(offloaded, lambda: self.call_original(*(unused.pop() if unused else _copied(spare))))
 
 
+def rest_when_node_ends(patcher: Any, *_: Any) -> None:
+    """For a VAE that a node loads by itself, as by `prepare_decode`, to call parts of it that we know nothing of."""
+    if (offloaded := held_model(patcher.model)) is not None and not offloaded.is_running:
+        add_progress_handler(_AtEndOfNode(offloaded))
+
+
 class _AtEndOfNode(ProgressHandler):
     """ComfyUI keeps one handler of each name, until the next job starts."""
 

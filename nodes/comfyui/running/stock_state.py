@@ -33,6 +33,8 @@ _HANDLES_ON_OPS = (
     "weight_lowvram_function",
     "bias_lowvram_function",
 )
+# Without these, an op would quantize its input for the file's own kernel, and fused paths would skip its forward.
+_FOR_ENCODED_WEIGHT = {"layout_type": None, "comfy_force_forward": True}
 _HANDLES_ON_MODEL = ("dynamic_vbars", "dynamic_pins", "dynamic_patchers")
 
 
@@ -74,7 +76,7 @@ class OpSwitches:
     def __init__(self, model: torch.nn.Module, dynamic: bool) -> None:
         self._dynamic = dynamic
         self._before: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
-        self._layouts: weakref.WeakKeyDictionary[torch.nn.Module, Any] = weakref.WeakKeyDictionary()
+        self._formats: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
         for op in model.modules():
             if hasattr(op, "comfy_cast_weights"):
                 self._note(op)
@@ -106,12 +108,13 @@ class OpSwitches:
             vars(op).update({"weight_function": [], "bias_function": []} | before)
 
     def _set_format(self, op: Any, weight: Stored | None) -> None:
-        """With its format set, an op would quantize its input for the file's own kernel, whatever its weight is."""
         if weight is not None and isinstance(weight.tensor, EncodedWeight):
-            if getattr(op, "layout_type", None) is not None:
-                self._layouts[op], op.layout_type = op.layout_type, None
-        elif op in self._layouts:
-            op.layout_type = self._layouts.pop(op)
+            self._formats.setdefault(op, {key: vars(op)[key] for key in _FOR_ENCODED_WEIGHT if key in vars(op)})
+            vars(op).update(_FOR_ENCODED_WEIGHT)
+        elif op in self._formats:
+            for key in _FOR_ENCODED_WEIGHT:
+                vars(op).pop(key, None)
+            vars(op).update(self._formats.pop(op))
 
     def _note(self, op: torch.nn.Module) -> None:
         if op not in self._before:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import comfy.sd
@@ -20,6 +21,8 @@ from ....offload_core.facade import (
 )
 from ..mixins import recast
 from ..patches.recipes import LARGEST_PRELOADED_OP, CastsItself
+from ..settings import HasSettings
+from .generation import encoding_generates, is_left_to_stock, stock_clone_like
 from .job import MANY_PASSES
 from .model import held_model
 from .patcher import SpillwayPatcher
@@ -54,13 +57,18 @@ def override_small_tables(model: torch.nn.Module, dynamic: bool) -> list[Overrid
 
 def offloaded_clip(like: Any, patcher: Any) -> "OffloadedCLIP":
     clip: OffloadedCLIP = recast(like, OffloadedCLIP, patcher)
+    if not isinstance(like.patcher, HasSettings):
+        clip.stock_patcher = like.patcher
     clip.tokenizer_options = dict(like.tokenizer_options)
     return clip
 
 
 class OffloadedCLIP(comfy.sd.CLIP):
+    stock_patcher: Any = None  # That of a stock loader, which shares the module.
+
     def clone(self, *args: Any, **kwargs: Any) -> "OffloadedCLIP":
         plain = super().clone(*args, **kwargs)
+        plain.stock_patcher = self.stock_patcher
         return offloaded_clip(plain, plain.patcher)
 
     def encode_from_tokens(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +80,7 @@ class OffloadedCLIP(comfy.sd.CLIP):
             return super().encode_from_tokens_scheduled(tokens, *args, **kwargs)
 
     def generate(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._running(tokens, MANY_PASSES):
+        with self._running(tokens, generates=True):
             return super().generate(tokens, *args, **kwargs)
 
     def get_sd(self) -> dict[str, torch.Tensor]:
@@ -80,16 +88,29 @@ class OffloadedCLIP(comfy.sd.CLIP):
             return super().get_sd()  # type: ignore[no-any-return]
         return {**self.patcher.model_state_dict_for_saving(), **self.tokenizer.state_dict()}
 
-    def _running(self, tokens: Any, passes: int = 1) -> contextlib.AbstractContextManager[None]:
+    def _running(self, tokens: Any, generates: bool = False) -> contextlib.AbstractContextManager[None]:
         if held_model(self.cond_stage_model):  # Select CLIP Device swaps the patcher's model, and not this.
             self.cond_stage_model: Any = self.patcher.model
+        generates = generates or encoding_generates(tokens)
+        if is_left_to_stock(self.patcher, self.stock_patcher, generates):
+            return self._as_stock()
         groups = list(tokens.values()) if isinstance(tokens, dict) else [tokens]
         lengths = tuple(len(row) for rows in groups if isinstance(rows, list) for row in rows if isinstance(row, list))
         # A picture is one token here, and thousands in the model.
         pictures = tuple(each["data"].shape for each in _embedded(groups) if torch.is_tensor(each.get("data")))
         estimate = getattr(self.cond_stage_model, "memory_estimation_function", None)
         guess = 0 if estimate is None else int(estimate(tokens, device=self.patcher.load_device))
+        passes = MANY_PASSES if generates else 1
         return running(self.patcher, (lengths, pictures), max(guess, _USUAL_ACTIVATION_BYTES), passes=passes)
+
+    @contextlib.contextmanager
+    def _as_stock(self) -> Iterator[None]:
+        ours: SpillwayPatcher = self.patcher
+        self.patcher: Any = stock_clone_like(ours, self.stock_patcher)
+        try:
+            yield
+        finally:
+            self.patcher = ours
 
 
 class _LookUpAndCast(CastsItself):

@@ -60,6 +60,11 @@ def weight_as_object_patch(model):
     model.add_object_patch(f"{LAYER}.weight", torch.nn.Parameter(weight * 3, requires_grad=False))
 
 
+def weightless_module_as_object_patch(model):
+    """As a LoRA's attention settings are put on, in ComfyUI 0.45."""
+    model.add_object_patch("diffusion_model.double_blocks.1.img_mlp.1", torch.nn.Tanh())
+
+
 def bound_forward_of_a_block(model):
     def in_halves(self, x):
         return torch.cat([type(self).forward(self, half) for half in x.chunk(2, dim=1)], dim=1) * 2
@@ -130,6 +135,7 @@ ON_A_CLONE = {
     "a1_blocks_swapped_for_each_call": blocks_swapped_for_each_call,
     "a2_bias": parameter_as_object_patch,
     "a2_weight": weight_as_object_patch,
+    "a2_module": weightless_module_as_object_patch,
     "a4_block": bound_forward_of_a_block,
     "a4_layer": wrapped_forward_of_a_layer,
 }

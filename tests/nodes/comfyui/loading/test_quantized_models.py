@@ -24,6 +24,7 @@ from comfy_support import (
     sample,
     served_weight,
     tensors,
+    with_budget,
     with_lora,
 )
 
@@ -92,6 +93,19 @@ def test_any_source_gives_one_result_near_stocks(models, stored_as, weights, tol
     source = source.dequantize() if hasattr(source, "params") else source
     assert distance(weight.float().cpu(), source.float().cpu()) < (0.095 if weights == "int4" else 0.007)
     assert report(ours).weight_bytes < 0.9 * report(load_ours(path)).weight_bytes
+
+
+def test_fused_paths_are_told_to_call_a_quantized_layers_forward(models):
+    def forced():
+        return {name for name, op in stock.model.named_modules() if getattr(op, "comfy_force_forward", False)}
+
+    stock = load_stock(models.flux())
+    sample(ours := with_budget(stock, weights="int4"), steps=1, side=2)
+    stored = ours.offloaded.controls.stored().items()
+    assert LAYER in forced()
+    assert forced() == {key.removesuffix(".weight") for key, each in stored if isinstance(each.tensor, EncodedWeight)}
+    sample(with_budget(stock), steps=1, side=2)
+    assert not forced()
 
 
 def test_a_file_that_is_as_small_already_stays_as_stored(models, caplog):

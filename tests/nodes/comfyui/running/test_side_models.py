@@ -9,6 +9,7 @@ import node_helpers
 import nodes
 import pytest
 import torch
+from comfy.model_management import load_models_gpu
 from comfy_execution.progress import get_progress_state
 from comfy_extras.nodes_upscale_model import ImageUpscaleWithModel
 from comfy_support import (
@@ -19,6 +20,7 @@ from comfy_support import (
     load_ours,
     load_stock,
     load_stock_upscaler,
+    load_stock_vae,
     patcher_of,
     report,
     sample,
@@ -167,6 +169,28 @@ def test_an_upscaler_is_retried_with_its_input_and_frees_when_its_node_ends(mode
     assert report(ours).held_bytes == 0
     assert torch.equal(upscaled(at_residency(ours, 0)), expected)
     assert report(ours).streamed_bytes_per_step > 0
+
+
+@pytest.mark.parametrize("by", ["load_models_gpu", "prepare_decode"])
+def test_a_vae_that_a_node_loads_by_itself_keeps_to_its_offer_and_frees_when_the_node_ends(models, by):
+    def decoded(vae):
+        with torch.inference_mode():
+            vae.prepare_decode(latent.shape) if by == "prepare_decode" else load_models_gpu([vae.patcher])
+            return vae.first_stage_model.decoder(latent.to(DEVICE, vae.vae_dtype))
+
+    stock, latent = load_stock_vae(models.vae), checkpoints.random_tensor("latent", (1, 16, 2, 2))
+    if by == "prepare_decode" and not hasattr(stock, by):
+        pytest.skip("needs ComfyUI 0.33 or later")
+    expected, ours = decoded(stock), with_priority(stock, after_use="free vram")
+    assert torch.equal(decoded(ours), expected)
+    assert report(ours).held_bytes > 0
+    get_progress_state().finish_progress("decode")
+    assert report(ours).held_bytes == 0
+    with torch.inference_mode():
+        ours.patcher.partially_load(DEVICE, offer := report(ours).weight_bytes // 2)
+        assert report(ours).budget_bytes == max(offer, report(ours).minimum_bytes)
+        ours.decode(latent)
+    assert report(ours).budget_bytes > report(ours).weight_bytes
 
 
 def test_a_side_model_keeps_to_what_comfyui_offers_it(control):

@@ -36,7 +36,7 @@ def is_left_to_stock(ours: Any, stock: Any, generates: bool) -> bool:
 
 
 def replays_graphs(stock: Any) -> bool:
-    return bool(stock.is_dynamic() and graphed_blocks(stock.model) and not args.disable_cuda_graphs)
+    return bool(stock.is_dynamic() and graphed_blocks(stock.model) and not getattr(args, "disable_cuda_graphs", True))
 
 
 def stock_clone_like(ours: SpillwayPatcher, stock: Any) -> Any:

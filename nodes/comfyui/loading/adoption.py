@@ -16,7 +16,7 @@ from ..running.graph import files_of_the_loader
 from ..running.model import held_model
 from ..running.patcher import ORIGIN_KEY, SpillwayPatcher
 from ..running.sampling import add_sampling_wrappers
-from ..running.side_model import SideForward, rest_when_node_ends
+from ..running.side_model import SideForward, end_with_its_node
 from ..running.stock_files import files_named_by
 from ..running.stock_state import SHARED_BY_CLONES
 from ..running.text_encoder import override_encoder_methods, override_small_tables
@@ -77,8 +77,8 @@ def make_ours(patcher: Any, origin: Origin) -> SpillwayPatcher:
     patcher.set_attachments(ORIGIN_KEY, origin)
     if origin.kind is Kind.MODEL:
         add_sampling_wrappers(patcher)
-    if origin.kind is Kind.VAE:
-        patcher.add_callback_with_key(CallbacksMP.ON_LOAD, ORIGIN_KEY, rest_when_node_ends)
+    elif origin.kind in (Kind.SIDE, Kind.VAE):
+        patcher.add_callback_with_key(CallbacksMP.ON_LOAD, ORIGIN_KEY, end_with_its_node)
     return patcher  # type: ignore[no-any-return]
 
 

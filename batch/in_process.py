@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from .embedded import WorkerLostError
+from ..nodes.comfyui.batch.embedded import WorkerLostError
 from .stages import Runner, Setup, encode, read_pictures
 from .work import BatchError, Row
 

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow
 import ray
 
-from .embedded import WorkerLostError
+from ..nodes.comfyui.batch.embedded import WorkerLostError
 from .stages import Runner, Setup, encode, read_pictures, start_comfyui
 from .work import BatchError, Row
 

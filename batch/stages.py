@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..nodes.comfyui.batch.embedded import Embedded, JobFailedError
 from ..system.files import patiently
-from .embedded import Embedded, JobFailedError
 from .sources import fingerprints
 from .values import typed
 from .work import BatchError, Output, Row, RowError
@@ -45,7 +45,7 @@ def start_comfyui(folder: Path, flags: Sequence[str], only_core_nodes: bool = Fa
 
 def read_pictures(setup: Setup, row: Row) -> Row:
     """Call in a process that has started ComfyUI."""
-    from .row_nodes import find_picture, load_picture
+    from ..nodes.comfyui.batch.row_nodes import find_picture, load_picture
 
     for column in sorted(setup.picture_columns & row.values.keys()) if row.error is None else ():
         name = str(row.values[column]).strip()
@@ -68,7 +68,7 @@ class Runner:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._comfyui = start_comfyui(setup.comfyui, setup.flags)
-        from . import row_nodes as batch_nodes
+        from ..nodes.comfyui.batch import row_nodes as batch_nodes
 
         self._host = batch_nodes
         self._exchange = batch_nodes.Exchange()

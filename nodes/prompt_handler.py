@@ -3,11 +3,12 @@
 from typing import Any
 
 from .comfyui.all_models.wiring import with_all_models
+from .comfyui.job_queue import replace_outdated_nodes
 from .preferences import Preferences
 
 
 class SpillwayPromptHandler:
-    """`batch/embedded.py` finds it by this name."""
+    """`comfyui/batch/embedded.py` finds it by this name."""
 
     def __init__(self, server: Any, preferences: Preferences) -> None:
         self._server = server
@@ -17,6 +18,6 @@ class SpillwayPromptHandler:
         """It runs on the server's loop, before ComfyUI has checked the job."""
         if isinstance(prompt := request.get("prompt"), dict) and self._preferences.all_models:
             # ComfyUI does this next, and would copy our links into nodes that are saved.
-            self._server.node_replace_manager.apply_replacements(prompt)
+            replace_outdated_nodes(self._server, prompt)
             request["prompt"] = with_all_models(prompt)
         return request

@@ -10,13 +10,6 @@ from comfy.model_patcher import ModelPatcher
 
 from ...offload_core.facade import Choice, Override, encoding_named, marlin_product, marlin_product_in_bf16
 
-# The types of link that carry a side model: any but a diffusion model, a text encoder or a VAE.
-SIDE_TYPES = (
-    *("CONTROL_NET", "MODEL_PATCH", "CLIP_VISION", "UPSCALE_MODEL", "LATENT_UPSCALE_MODEL", "AUDIO_ENCODER"),
-    *("STYLE_MODEL", "GLIGEN", "BACKGROUND_REMOVAL", "INTERP_MODEL", "OPTICAL_FLOW", "MOGE_MODEL", "DA3_MODEL"),
-)
-MODEL_TYPES = ("MODEL", "CLIP", "VAE", *SIDE_TYPES)
-
 
 def patchers_in(owner: Any) -> dict[str, Any]:
     """By attribute. ComfyUI manages a model's memory through its patcher, wherever that is kept."""

@@ -2,15 +2,14 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..comfyui.all_models.taking import take
-from ..comfyui.all_models.wiring import NODE_ID
+from ..comfyui.choices import ALL_MODELS_NODE
 
 
 class AllModels(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
-            node_id=NODE_ID,
+            node_id=ALL_MODELS_NODE,
             display_name="Use Spillway For All Models (internal)",
             category="spillway",
             description="That setting puts this after each loader of a queued job. In a workflow, use Set VRAM Budget.",
@@ -27,4 +26,6 @@ class AllModels(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, trained: bool = False) -> io.NodeOutput:
+        from ..comfyui.all_models.taking import take
+
         return io.NodeOutput(*take(model, trained))

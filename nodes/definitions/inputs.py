@@ -6,11 +6,8 @@ import folder_paths
 from comfy_api.latest import io
 
 from ...offload_core.facade import ENCODINGS, UNENCODED, file_version, is_gguf, is_index
+from ..comfyui.choices import MODEL_TYPES, NOT_A_CHECKPOINT, gguf_files_in, joined
 from ..comfyui.devices import DEFAULT_DEVICE, device_choices
-from ..comfyui.gguf.tensors import gguf_files_in
-from ..comfyui.loading.files import NOT_A_CHECKPOINT, joined
-from ..comfyui.origin import MODEL_TYPES
-from ..comfyui.running.model import times_spoilt
 from ..comfyui.settings import Compute
 
 ANY_MODEL = io.MatchType.Template("model", [io.Custom(name) for name in MODEL_TYPES])
@@ -81,6 +78,8 @@ def check_names(folder: str, *names: str | None) -> bool | str:
 
 def fingerprint(*files: tuple[str, str | None]) -> str:
     """Changes once one of the model's files has, which makes ComfyUI load it again. Each is a folder and a name."""
+    from ..comfyui.running.model import times_spoilt
+
     known = [(folder, name) for folder, name in files if isinstance(name, str)]
     paths = [path for folder, name in known if (path := folder_paths.get_full_path(folder, name))]
     return str(([file_version(path) for path in paths], times_spoilt(joined(name for _, name in known))))

@@ -3,7 +3,6 @@ from comfy_api.latest import io
 
 from ...offload_core.facade import UNENCODED
 from ..comfyui.devices import DEFAULT_DEVICE, device_named
-from ..comfyui.loading.loaders import load_checkpoint_with_offload
 from ..comfyui.settings import Compute
 from .inputs import check_names, compute_input, device_input, file_input, fingerprint, weights_input
 
@@ -49,6 +48,8 @@ class LoadCheckpointWithOffload(io.ComfyNode):
         device: str = DEFAULT_DEVICE,
         compute: str = Compute.AS_STOCK.value,
     ) -> io.NodeOutput:
+        from ..comfyui.loading.loaders import load_checkpoint_with_offload
+
         path = folder_paths.get_full_path_or_raise(_FOLDER, ckpt_name)
         embeddings = folder_paths.get_folder_paths("embeddings")
         settings = ckpt_name, weights, clip_weights, device_named(device), embeddings

@@ -4,9 +4,8 @@ import folder_paths
 from comfy_api.latest import io
 
 from ...offload_core.facade import UNENCODED
+from ..comfyui.choices import clip_types, joined
 from ..comfyui.devices import DEFAULT_DEVICE, device_named
-from ..comfyui.loading.files import joined
-from ..comfyui.loading.loaders import clip_type_named, clip_types, load_clip_with_offload
 from ..comfyui.settings import Compute
 from .inputs import check_names, compute_input, device_input, file_input, fingerprint, model_names, weights_input
 
@@ -81,6 +80,8 @@ class LoadCLIPWithOffload(io.ComfyNode):
         compute: str = Compute.AS_STOCK.value,
         **further: str,
     ) -> io.NodeOutput:
+        from ..comfyui.loading.loaders import clip_type_named, load_clip_with_offload
+
         files = [(_FOLDER, clip_name), *_further_files(further)]
         names, paths = [name for _, name in files], [folder_paths.get_full_path_or_raise(*each) for each in files]
         settings = clip_type_named(type), weights, device_named(device), folder_paths.get_folder_paths("embeddings")

@@ -2,8 +2,8 @@ import folder_paths
 from comfy_api.latest import io
 
 from ...offload_core.facade import UNENCODED
+from ..comfyui.choices import WEIGHT_DTYPES
 from ..comfyui.devices import DEFAULT_DEVICE, device_named
-from ..comfyui.loading.loaders import WEIGHT_DTYPES, load_with_offload, options_for
 from ..comfyui.settings import Compute
 from .inputs import check_names, compute_input, device_input, file_input, fingerprint, weights_input
 
@@ -52,6 +52,8 @@ class LoadWithOffload(io.ComfyNode):
         compute: str = Compute.AS_STOCK.value,
         weight_dtype: str = "default",
     ) -> io.NodeOutput:
+        from ..comfyui.loading.loaders import load_with_offload, options_for
+
         path = folder_paths.get_full_path_or_raise(_FOLDER, model_name)
         settings = weights, device_named(device), options_for(weight_dtype, path), Compute.named(compute)
         return io.NodeOutput(load_with_offload(path, model_name, *settings))

@@ -3,7 +3,6 @@ from typing import Any
 from comfy_api.latest import io
 
 from ...offload_core.facade import Priority
-from ..comfyui.loading.control import with_settings
 from ..comfyui.settings import AfterUse
 from .inputs import ANY_MODEL, model_input
 
@@ -36,5 +35,7 @@ class PrioritizeModel(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, priority: str = "normal", after_use: str = "keep") -> io.NodeOutput:
+        from ..comfyui.loading.control import with_settings
+
         chosen = {"priority": Priority.named(priority), "after_use": AfterUse(after_use)}
         return io.NodeOutput(with_settings(model, "Prioritize Model", **chosen))

@@ -3,7 +3,6 @@ from typing import Any
 from comfy_api.latest import io
 
 from ...offload_core.facade import ENCODINGS, FORMS, Budget
-from ..comfyui.loading.control import with_settings
 from ..comfyui.settings import Compute
 from .inputs import ANY_MODEL, model_input
 
@@ -68,6 +67,8 @@ class SetVRAMBudget(io.ComfyNode):
         weights: str = _UNCHANGED,
         compute: str = _UNCHANGED,
     ) -> io.NodeOutput:
+        from ..comfyui.loading.control import with_settings
+
         changes: dict[str, Any] = {"budget": Budget.parse(vram, keep_free, ram)}
         if weights != _UNCHANGED:
             changes["weights"] = weights

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...offload_core.facade import format_size
+from ..comfyui.job_queue import running_job
 from ..comfyui.running.graph import suppliers
 from ..comfyui.running.model import OffloadedModel
 
@@ -12,14 +13,13 @@ EVENT = "spillway.outcome"
 def send_outcome(server: Any, model: OffloadedModel) -> None:
     if server.client_id is None:
         return
-    running, _ = server.prompt_queue.get_current_queue_volatile()
-    report = model.handle.report()
-    if not running or not report.steps:
+    job, report = running_job(server), model.handle.report()
+    if job is None or not report.steps:
         return
-    _, _, prompt, extra, *_ = running[0]
+    prompt, extra, running_node = job
     text = f"{format_size(report.resident_bytes)} resident"
     text += f", {format_size(report.streamed_bytes_per_step)} streamed" if report.streamed_bytes_per_step else ""
-    found = suppliers(prompt, server.last_node_id, model.kind, model.name)
+    found = suppliers(prompt, running_node, model.kind, model.name)
     message = {
         "workflow": _workflow_id(extra),
         "nodes": {node_id: prompt[node_id]["class_type"] for node_id in found},

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from ...offload_core.facade import CACHE_VARIABLE, CacheBusyError, cache_listing
+from ..comfyui.job_queue import has_jobs
 from ..comfyui.running.model import offloaded_models
 from ..comfyui.running.runs import after_each_run
 from ..comfyui.settings import Memory
@@ -67,7 +68,7 @@ async def change_setting(server: Any, preferences: Preferences, request: web.Req
     value = await _field(request, "value", bool if name == "all_models" else str)
     if name == "cache_folder" and not _is_from_this_computer(request):
         raise web.HTTPForbidden(text=f"Choose the folder on the computer that runs ComfyUI, or set {CACHE_VARIABLE}.")
-    if name == "cache_folder" and server.prompt_queue.get_tasks_remaining():
+    if name == "cache_folder" and has_jobs(server):
         raise web.HTTPConflict(text="A job may be writing to the cache. Change its folder once the queue is empty.")
     try:
         await asyncio.to_thread(preferences.change, name, value)

@@ -7,11 +7,9 @@ import nodes
 from comfy_execution.graph import get_input_info
 from comfy_execution.validation import validate_node_input
 
-from ..origin import MODEL_TYPES
+from ..choices import ALL_MODELS_NODE, MODEL_TYPES
 from ..running.graph import Link, Prompt, is_ours, links_carrying, links_of, output_types, type_of
 from .overlay import DivertedInputs, Node, OverlaidPrompt
-
-NODE_ID = "SpillwayAllModels"
 
 _WHAT_TRAINING_GIVES = "LORA_MODEL"
 
@@ -27,7 +25,10 @@ def with_all_models(prompt: Mapping[str, Node]) -> OverlaidPrompt:
         for name, link in links_of(prompt, node_id).items():
             if _is_newly_loaded(prompt, link) and not is_ours(node) and _accepts(node, name, type_of(prompt, link)):
                 added_id = f"{link[0]}.spillway.{link[1]}"
-                added[added_id] = {"class_type": NODE_ID, "inputs": {"model": list(link), "trained": link in trained}}
+                added[added_id] = {
+                    "class_type": ALL_MODELS_NODE,
+                    "inputs": {"model": list(link), "trained": link in trained},
+                }
                 diversions[name] = link, (added_id, 0)
         if diversions:
             own[node_id] = {**node, "inputs": DivertedInputs(node["inputs"], diversions)}

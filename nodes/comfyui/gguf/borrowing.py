@@ -18,8 +18,8 @@ from ....offload_core.facade import (
     plain_parts,
     tensor_of,
 )
+from ..choices import gguf_files_in
 from .layers import DECODES_AT_USE
-from .tensors import gguf_files_in
 
 _PATCHER = "GGUFModelPatcher"
 _ITS_OWN_FLOATS = ("F16", "F32")

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import folder_paths
 import torch
 
 from ....offload_core.facade import (
@@ -13,7 +12,6 @@ from ....offload_core.facade import (
     GgufFile,
     GgufTensor,
     files_of,
-    is_gguf,
     open_gguf,
     reading,
     tensor_of,
@@ -26,12 +24,6 @@ TOKEN_TABLE = "token_embd.weight"  # Every language model of llama.cpp's has one
 
 class UnusableError(Exception):
     """Its message is the rest of a sentence that starts with the file's name."""
-
-
-def gguf_files_in(folder: str) -> list[str]:
-    """By their names within one of ComfyUI's folders, whose own list leaves them out."""
-    searched = (folder_paths.recursive_search(root, [".git"])[0] for root in folder_paths.get_folder_paths(folder))
-    return sorted({name for names in searched for name in names if is_gguf(name)})
 
 
 @contextmanager

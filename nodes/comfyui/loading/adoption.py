@@ -8,6 +8,7 @@ import comfy.controlnet
 import torch
 from comfy.patcher_extension import CallbacksMP
 
+from ..choices import joined
 from ..gguf.borrowing import decodes_as_we_do, files_of_its_model, is_its_patcher
 from ..mixins import with_mixin
 from ..origin import Kind, Origin
@@ -21,7 +22,6 @@ from ..running.stock_files import files_named_by
 from ..running.stock_state import SHARED_BY_CLONES
 from ..running.text_encoder import override_encoder_methods, override_small_tables
 from ..running.vae import override_vae_methods
-from .files import joined
 
 _ROOT = "_spillway_root"
 _METHODS: dict[Kind, Callable[[torch.nn.Module, bool], list[Any]]] = {

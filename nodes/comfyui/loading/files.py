@@ -33,10 +33,9 @@ from ....offload_core.facade import (
     whole_of,
     with_values,
 )
+from ..choices import NOT_A_CHECKPOINT
 from ..progress import watched_by_comfyui
 from .quantization_marks import refuse_unmarked_scales
-
-NOT_A_CHECKPOINT = "is a GGUF file. Those are for Load With Offload and Load CLIP With Offload."
 
 _SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
 # By the end of a tensor's name. ComfyUI would leave these layers empty, or fail on their shapes.
@@ -46,10 +45,6 @@ _OTHER_LAYOUTS = {
     (".qweight",): "GPTQ or AWQ",
     (".weight._data",): "Quanto",
 }
-
-
-def joined(names: Iterable[str]) -> str:
-    return " + ".join(names)
 
 
 def read_model_file(path: str) -> Checkpoint:

@@ -14,6 +14,7 @@ import comfy.utils
 import torch
 
 from ....offload_core.facade import UNENCODED, CheckpointError, eight_bit_for, is_gguf, whole_of
+from ..choices import WEIGHT_DTYPES, clip_types, joined
 from ..gguf.diffusion import diffusion_model_in
 from ..gguf.encoders import text_encoders_in
 from ..gguf.layers import addresses_of_bf16, fit_shapes, settle_types
@@ -26,7 +27,7 @@ from ..running.text_encoder import OffloadedCLIP, offloaded_clip
 from ..running.vae import OffloadedVAE
 from ..settings import Compute, Settings
 from .adoption import make_ours, origin_of
-from .files import blaming, joined, read_model_file
+from .files import blaming, read_model_file
 from .no_copy import finish_loading, loading_without_copies, missing_share
 from .quantizing import quantize_model
 
@@ -36,12 +37,6 @@ _HOST = torch.device("cpu")
 _PARTS = (Kind.MODEL, Kind.CLIP, Kind.VAE)
 # Stock fills missing layers with zeros. Some files do lack a part, such as a vision tower, but never most.
 _MOST_MISSING = 0.5
-WEIGHT_DTYPES: dict[str, Options] = {
-    "default": {},
-    "fp8_e4m3fn": {"dtype": torch.float8_e4m3fn},
-    "fp8_e4m3fn_fast": {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True},
-    "fp8_e5m2": {"dtype": torch.float8_e5m2},
-}
 
 
 def options_for(weight_dtype: str, path: str) -> Options:
@@ -51,12 +46,6 @@ def options_for(weight_dtype: str, path: str) -> Options:
     if WEIGHT_DTYPES[weight_dtype] and is_gguf(path):
         raise ValueError(f"weight_dtype must be default for {Path(path).name}, since a GGUF file has its own types.")
     return WEIGHT_DTYPES[weight_dtype]
-
-
-def clip_types() -> list[str]:
-    """Stock's `sdxl` is another name for its default."""
-    first, *others = (each.name.lower() for each in comfy.sd.CLIPType)
-    return [first, "sdxl", *others]
 
 
 def clip_type_named(name: str) -> Any:

@@ -11,7 +11,8 @@ from comfy_execution.graph_utils import is_link
 from comfy_execution.progress import get_progress_state
 from comfy_execution.utils import get_executing_context
 
-from ..origin import MODEL_TYPES, SIDE_TYPES, Kind
+from ..choices import MODEL_TYPES, SIDE_TYPES
+from ..origin import Kind
 
 Prompt = Mapping[str, Mapping[str, Any]]
 Link = tuple[str, int]  # A node's id, and the number of its output.

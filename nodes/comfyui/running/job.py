@@ -12,7 +12,8 @@ from comfy_execution.progress import get_progress_state
 from comfy_execution.utils import get_executing_context
 
 from ....offload_core.facade import Controls, Job
-from ..origin import MODEL_TYPES, Kind
+from ..choices import MODEL_TYPES
+from ..origin import Kind
 from .graph import Link, Prompt, files_named_in, links_carrying, links_of, names_file, output_types, type_of
 
 # Until a model's runs have said more. Only an encoder is known to read each weight once.

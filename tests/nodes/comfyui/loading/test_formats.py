@@ -14,7 +14,8 @@ from comfy.quant_ops import QuantizedTensor
 from comfy_support import DEVICE, EVERY_SHARE, FLUX, HALF, STEPS, at_residency, load_ours, load_stock, report, sample
 from core_support import delay_copies
 
-from spillway.nodes.comfyui.loading.loaders import WEIGHT_DTYPES, options_for
+from spillway.nodes.comfyui.choices import WEIGHT_DTYPES
+from spillway.nodes.comfyui.loading.loaders import options_for
 from spillway.nodes.definitions.load_with_offload import LoadWithOffload
 from spillway.offload_core import CheckpointError
 from spillway.offload_core.base.layout import plain_parts

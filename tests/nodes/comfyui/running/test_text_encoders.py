@@ -30,7 +30,8 @@ from comfy_support import (
 )
 from core_support import count_copies
 
-from spillway.nodes.comfyui.loading.loaders import clip_type_named, clip_types, load_clip_with_offload
+from spillway.nodes.comfyui.choices import clip_types
+from spillway.nodes.comfyui.loading.loaders import clip_type_named, load_clip_with_offload
 from spillway.nodes.comfyui.running.patcher import SpillwayPatcher
 from spillway.offload_core import BudgetTooSmallError, CheckpointError
 from spillway.offload_core.files.checkpoint import open_checkpoint

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-_PACK = Path(__file__).resolve().parents[1]
+_PACK = Path(__file__).resolve().parents[3]
 _HAS_ACCELERATOR = "import torch; raise SystemExit(not torch.accelerator.is_available())"
 _OUR_HANDLER = "SpillwayPromptHandler"  # By name, since ComfyUI imports its own copy of the pack.
 _CLIENT = "spillway-batch"

@@ -1,0 +1,1 @@
+"""ComfyUI as a batch runs it: in its own process, with no server."""

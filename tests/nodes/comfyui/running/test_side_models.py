@@ -171,6 +171,7 @@ def test_an_upscaler_is_retried_with_its_input_and_frees_when_its_node_ends(mode
     assert report(ours).streamed_bytes_per_step > 0
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("by", ["load_models_gpu", "prepare_decode"])
 def test_a_vae_that_a_node_loads_by_itself_keeps_to_its_offer_and_frees_when_the_node_ends(models, by):
     def decoded(vae):

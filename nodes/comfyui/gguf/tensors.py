@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import folder_paths
 import torch
 
 from ....offload_core.facade import (
@@ -13,7 +12,6 @@ from ....offload_core.facade import (
     GgufFile,
     GgufTensor,
     files_of,
-    is_gguf,
     open_gguf,
     reading,
     tensor_of,
@@ -28,18 +26,11 @@ class UnusableError(Exception):
     """Its message is the rest of a sentence that starts with the file's name."""
 
 
-def gguf_files_in(folder: str) -> list[str]:
-    """By their names within one of ComfyUI's folders, whose own list leaves them out."""
-    searched = (folder_paths.recursive_search(root, [".git"])[0] for root in folder_paths.get_folder_paths(folder))
-    return sorted({name for names in searched for name in names if is_gguf(name)})
-
-
 @contextmanager
 def opened_gguf(path: Path) -> Iterator[GgufFile]:
     """Names the file in an `UnusableError` that the block raises."""
     file = open_gguf(path, copying=None if flags.may_map_files() else watched_by_comfyui())
-    # Older versions of ComfyUI make parameters that require gradients, which inference tensors cannot.
-    with reading(files_of(each.data for each in file.tensors.values())), torch.inference_mode(False):
+    with reading(files_of(each.data for each in file.tensors.values())):
         try:
             yield file
         except UnusableError as error:

@@ -8,6 +8,7 @@ import comfy.controlnet
 import torch
 from comfy.patcher_extension import CallbacksMP
 
+from ..choices import joined
 from ..gguf.borrowing import decodes_as_we_do, files_of_its_model, is_its_patcher
 from ..mixins import with_mixin
 from ..origin import Kind, Origin
@@ -21,7 +22,6 @@ from ..running.stock_files import files_named_by
 from ..running.stock_state import SHARED_BY_CLONES
 from ..running.text_encoder import override_encoder_methods, override_small_tables
 from ..running.vae import override_vae_methods
-from .files import joined
 
 _ROOT = "_spillway_root"
 _METHODS: dict[Kind, Callable[[torch.nn.Module, bool], list[Any]]] = {
@@ -77,7 +77,7 @@ def make_ours(patcher: Any, origin: Origin) -> SpillwayPatcher:
     patcher.set_attachments(ORIGIN_KEY, origin)
     if origin.kind is Kind.MODEL:
         add_sampling_wrappers(patcher)
-    elif origin.kind is Kind.SIDE:
+    elif origin.kind in (Kind.SIDE, Kind.VAE):
         patcher.add_callback_with_key(CallbacksMP.ON_LOAD, ORIGIN_KEY, end_with_its_node)
     return patcher  # type: ignore[no-any-return]
 

@@ -52,11 +52,12 @@ def _is_product(y: torch.Tensor, x: torch.Tensor, weights: torch.Tensor) -> bool
 def _check_marlin(kernels: Marlin, device: torch.device) -> None:
     random, packed_as, shape = _Random(), packing.Format(4, 64), (32, 1024)
     codes = random.whole(-128, 128, *packed_as.codes_shape(*shape)).to(torch.int8)
-    scales, x = (random.normal(*size).div(16).to(_BF16) for size in (packed_as.scales_shape(*shape), (3, shape[1])))
+    scales, x = (random.normal(*size).div(16).to(_BF16) for size in (packed_as.scales_shape(*shape), (99, shape[1])))
     weights, on_card = packing.decode(codes, scales, packed_as, _BF16), (codes.to(device), scales.to(device))
     _require(torch.equal(kernels.decode(*on_card, packed_as, _BF16).cpu(), weights), "decodes")
-    y = kernels.multiply(x.to(device), *on_card, packed_as, shape[0], None, None, None)
-    _require(_is_product(y, x, weights), "multiplies")
+    for rows in (x[:3], x):  # Some cards have other instructions for many.
+        y = kernels.multiply(rows.to(device), *on_card, packed_as, shape[0], None, None, None)
+        _require(_is_product(y, rows, weights), "multiplies")
 
 
 def _check_lossless(kernels: Lossless, device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """ComfyUI's real server in a child process on loopback, with the pack installed as users install it."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -48,9 +49,11 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         command = [sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
         command += ["--base-directory", str(base_directory), "--database-url", "sqlite:///:memory:"]
+        command += [*device_flags(), *flags]
+        variables = os.environ | {"PYTHONIOENCODING": "utf-8"}  # Windows would write the log in its local code page.
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, *device_flags(), *flags], cwd=comfyui_path(), stdout=log, stderr=subprocess.STDOUT
+                command, cwd=comfyui_path(), env=variables, stdout=log, stderr=subprocess.STDOUT
             )
 
     def __enter__(self) -> "Server":

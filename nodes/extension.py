@@ -18,6 +18,7 @@ from .definitions.load_clip import LoadCLIPWithOffload
 from .definitions.load_with_offload import LoadWithOffload
 from .definitions.prioritize_model import PrioritizeModel
 from .definitions.set_vram_budget import SetVRAMBudget
+from .log_streams import escape_what_cannot_be_written
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class SpillwayExtension(ComfyExtension):
         from .preferences import Preferences, preferences_path
         from .prompt_handler import SpillwayPromptHandler
 
+        escape_what_cannot_be_written()
         preferences = Preferences(preferences_path())
         # A program that embeds ComfyUI may load the nodes with no server.
         if (server := getattr(PromptServer, "instance", None)) is not None:

@@ -31,10 +31,9 @@ from steps import compiled_by_block, free_vram, leave_the_card, on_card, timed
 from spillway.nodes.comfyui.loading.loaders import load_with_offload
 from spillway.nodes.definitions.set_vram_budget import SetVRAMBudget
 from spillway.offload_core.base.cache_folder import CACHE_VARIABLE
-from spillway.offload_core.base.sizes import parse_size
+from spillway.offload_core.base.sizes import GIB, parse_size
 from spillway.offload_core.base.system_ram import Ram, headroom, system_ram
 from spillway.offload_core.encodings.choices import UNENCODED
-from spillway.offload_core.insight.advice import MORE_BYTES
 from spillway.offload_core.insight.outlook import Outlook
 from spillway.offload_core.ram import share
 from spillway.offload_core.ram.host_memory import ROUTE_VARIABLE
@@ -134,8 +133,10 @@ def _load_with_mmgp(path: str) -> Any:
 
 
 def _predictions(outlook: Outlook | None) -> dict[str, float]:
+    """Also those that the panel would not trust."""
     if outlook is None:
         return {}
-    points = {UNCHANGED: outlook.point(), MORE_VRAM: outlook.point(MORE_BYTES), ALL_IN_VRAM: outlook.curve()[0][-1]}
-    seconds = {change: point.seconds for change, point in points.items()} | outlook.seconds_by_encoding()
+    points = {UNCHANGED: outlook.point(), MORE_VRAM: outlook.point(2 * GIB), ALL_IN_VRAM: outlook.curve()[0][-1]}
+    seconds = {change: point.seconds for change, point in points.items()}
+    seconds |= {name: expected.seconds for name, expected in outlook.by_encoding().items()}
     return seconds if (in_eight_bits := outlook.seconds_in_eight_bits()) is None else seconds | {"8-bit": in_eight_bits}

@@ -7,7 +7,7 @@ from .api.marking import look_up_on_cpu
 from .api.offloading import offload
 from .backends import Backend, backend_for, resolve_device
 from .base.cache_folder import CACHE_VARIABLE, cache_folder
-from .base.errors import CheckpointError
+from .base.errors import BudgetTooSmallError, CheckpointError
 from .base.layout import Layout, is_plain, plain_parts, with_parts
 from .base.names import named_modules, plain_name
 from .base.overrides import NotCopied, Override, PlainState
@@ -39,8 +39,8 @@ from .files.spill import spilled
 from .files.spill_file import sweep_leftovers
 from .files.tensor_index import TensorIndex, files_holding
 from .files.torch_file import with_values
-from .insight.advice import verdict
-from .insight.outlook import Outlook
+from .insight.advice import Headroom, Remedy, best_remedy
+from .insight.outlook import Limit, Outlook
 from .insight.report import Report
 from .model.converting import Conversion
 from .model.quantizing import encoded_layers
@@ -49,6 +49,7 @@ from .model.tables import gather_before_forward, plain_rows
 from .planner.job import FEWEST_PASSES_TO_DISPLACE
 from .ram.locked_pages import locked_by_all_models
 from .ram.share import ApplicationRam, unlocked_available
+from .streaming.stopwatch import Times
 from .vram.allowance import DEFAULT_KEEP_FREE, Budget
 from .vram.arbiter import Arbiter, arbiter_for
 from .weights.placeholder import is_left_over, own_copy_of

@@ -2,7 +2,7 @@ import { element, svg } from "./dom.js";
 import { kindName, size } from "./format.js";
 
 const MODEL_COLOURS = 6;
-const PLACES = { vram: "VRAM", ram: "RAM", disk: "Disk" };
+const PLACES = { vram: "VRAM", ram: "RAM", cached: "File cache", disk: "Disk" };
 
 export function modelColour(id) {
   return `spillway-model-${id % MODEL_COLOURS}`;
@@ -43,7 +43,7 @@ export function poolBar({ pool, models }) {
 /** A model's layers in running order, each as wide as its weight is large. */
 export function layerStrip(layers) {
   const total = layers.reduce((sum, [, bytes]) => sum + bytes, 0);
-  const byPlace = { vram: 0, ram: 0, disk: 0 };
+  const byPlace = { vram: 0, ram: 0, cached: 0, disk: 0 };
   let before = 0;
   const stripes = layers.map(([name, bytes, place]) => {
     const box = { x: `${(100 * before) / total}%`, width: `${(100 * bytes) / total}%`, height: "100%" };

@@ -1,11 +1,13 @@
 import { swatch } from "./bars.js";
 import { element, svg } from "./dom.js";
-import { size, time } from "./format.js";
+import { size, sizeAtLeast, time } from "./format.js";
 
 const HEADROOM = 1.1;
 
 /** Predicted step time against budget. Places are percentages, so that text keeps its size at any width. */
-export function budgetChart({ curve, current, enough }) {
+export function budgetChart({ curve, current, enough, is_trusted }) {
+  const label = ({ budget_bytes, seconds }, format = sizeAtLeast) =>
+    format(budget_bytes) + (is_trusted ? `, ${time(seconds)}` : "");
   const [least, most] = [curve[0].budget_bytes, curve.at(-1).budget_bytes];
   const slowest = Math.max(...curve.map((point) => point.seconds));
   const x = (point) => (100 * (point.budget_bytes - least)) / (most - least || 1);
@@ -15,7 +17,7 @@ export function budgetChart({ curve, current, enough }) {
     svg(
       "circle",
       { class: className, cx: `${x(point)}%`, cy: `${y(point)}%`, r },
-      svg("title", {}, `${size(point.budget_bytes)}: ${time(point.seconds)} a step`),
+      svg("title", {}, label(point)),
     );
   const plot = svg(
     "svg",
@@ -32,27 +34,27 @@ export function budgetChart({ curve, current, enough }) {
   );
   const axis = (className, ...labels) =>
     element("div", { class: className }, ...labels.map((label) => element("span", {}, label)));
-  const key = (className, label, point) =>
+  const key = (className, name, point, format) =>
     element(
       "li",
       {},
       swatch(className),
-      element("span", {}, label),
-      element("b", {}, `${size(point.budget_bytes)}, ${time(point.seconds)}`),
+      element("span", {}, name),
+      element("b", {}, label(point, format)),
     );
   return [
-    element("h4", {}, "Predicted step time against budget"),
+    element("h4", {}, is_trusted ? "Predicted step time against vram" : "Step time against vram, roughly"),
     element(
       "div",
       { class: "spillway-chart" },
-      axis("spillway-times", time(slowest), "0"),
+      axis("spillway-times", is_trusted ? time(slowest) : "time", "0"),
       plot,
-      axis("spillway-budgets", size(least), size(most)),
+      axis("spillway-budgets", sizeAtLeast(least), sizeAtLeast(most)),
     ),
     element(
       "ul",
       { class: "spillway-legend" },
-      key("spillway-current", "Now", current),
+      key("spillway-current", "Now", current, size),
       key("spillway-enough", "Full speed from", enough),
     ),
   ];

@@ -9,6 +9,12 @@ export function size(bytes) {
   return bytes >= MIB ? `${Math.round(bytes / MIB)} MB` : `${Math.ceil(bytes / KIB)} KB`;
 }
 
+/** For a size that is advised: typed in, it is no less than `bytes`. */
+export function sizeAtLeast(bytes) {
+  const step = bytes >= GIB ? GIB / 10 : bytes >= MIB ? MIB : KIB;
+  return size(Math.ceil(bytes / step) * step);
+}
+
 export function time(seconds) {
   return seconds >= 0.095 ? `${seconds.toFixed(2)} s` : `${Math.round(seconds * 1000)} ms`;
 }

@@ -15,10 +15,14 @@ function facts(pairs) {
 function settingsOf(model) {
   const budget = model.budget_bytes >= model.weight_bytes ? "all fits" : size(model.budget_bytes);
   return [
-    ["Budget", model.budget_is_auto ? `auto${model.budget_bytes ? `: ${budget}` : ""}` : size(model.budget_bytes)],
+    ["vram", model.budget_is_auto ? `auto${model.budget_bytes ? `: ${budget}` : ""}` : size(model.budget_bytes)],
+    ["keep_free", model.keep_free],
+    ["ram", model.ram],
     ["Priority", model.priority],
     ["Weights", model.encoding],
     ["Size", size(model.weight_bytes)],
+    ["VRAM held", size(model.held_bytes)],
+    ["RAM held", size(model.locked_ram_bytes + model.private_ram_bytes)],
   ];
 }
 
@@ -63,7 +67,7 @@ export class ModelCard {
     this.#settings.show(settingsOf(model));
     this.#layers.show(model.layers);
     this.#run.show({ title: model.running ? "This run" : "Last run", pairs: runOf(model) });
-    this.#verdict.show(model.outlook?.verdict ?? NO_VERDICT);
+    this.#verdict.show(model.outlook ? `Its step is bound by ${model.outlook.limit}.` : NO_VERDICT);
     this.#chart.show(model.outlook);
     this.#pending.show(freeing && `Frees its ${freeing} when this ${model.running ? "run" : "step"} ends.`);
   }

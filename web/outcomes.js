@@ -1,36 +1,75 @@
-// A line on each of our nodes that says what its model's latest run did.
+// A line on each of our nodes that says what its model's latest run did. The server keeps them.
 import { api } from "../../scripts/api.js";
-import { app } from "../../scripts/app.js";
-import { element } from "./dom.js";
+import { element, Part } from "./dom.js";
+import { post } from "./server.js";
+import { activeWorkflowKey, isLinked, nodesAlong, onChangeOfWorkflow } from "./workflows.js";
 
 const LINE_HEIGHT = 16;
 const MARGIN = 4;
+// Nothing announces that ComfyUI has unloaded a model.
+const MS_BETWEEN_LOOKS = 3000;
+// A workflow that is loaded again has new nodes, and so has one that is about to become the active one.
+const MS_UNTIL_LOADED = 500;
 
-const outcomes = new WeakMap();
+const boxes = new WeakMap();
+let known = { workflow: null, lines: [] };
+let filled = [];
+let requests = 0;
+let nextLook;
+let nextDrawing;
 
 export function addOutcome(node) {
-  const box = element("div", { class: "spillway-outcome" });
+  const line = ({ text, is_error }) => element("div", { title: text, class: is_error ? "spillway-error" : "" }, text);
+  const box = new Part("spillway-outcome", (lines) => lines.map(line));
   const height = () => node.outputs.length * LINE_HEIGHT + 2 * MARGIN;
-  const options = { serialize: false, margin: MARGIN, getMinHeight: height, getMaxHeight: height };
+  const options = { serialize: false, hideInPanel: true, margin: MARGIN, getMinHeight: height, getMaxHeight: height };
   // The option keeps it out of the job, and the property out of the saved workflow.
-  node.addDOMWidget("outcome", "spillway-outcome", box, options).serialize = false;
-  outcomes.set(node, { box, byKind: new Map() });
+  node.addDOMWidget("outcome", "spillway-outcome", box.root, options).serialize = false;
+  boxes.set(node, box);
+  clearTimeout(nextDrawing);
+  nextDrawing = setTimeout(draw, MS_UNTIL_LOADED);
 }
 
-/** In a job, a node inside subgraphs is named by its path, such as 12:5. */
-function nodeAt(path) {
-  return path.split(":").reduce((outer, id) => outer?.subgraph?.getNodeById(id), { subgraph: app.graph });
+function hasChanged(node, values) {
+  const differs = ({ name, value }) => name in values && !isLinked(node, name) && value !== values[name];
+  return node.widgets.some(differs);
 }
 
-export function listenForOutcomes() {
-  api.addEventListener("spillway.outcome", ({ detail: { workflow, nodes, kind, text } }) => {
-    if (workflow && workflow !== app.graph.id) return;
-    for (const [path, type] of Object.entries(nodes)) {
-      const node = nodeAt(path);
-      if (node?.comfyClass !== type) continue;
-      const { box, byKind } = outcomes.get(node);
-      const lines = node.outputs.length > 1 ? byKind.set(kind, `${kind.toUpperCase()}: ${text}`).values() : [text];
-      box.replaceChildren(...[...lines].map((line) => element("div", { title: line }, line)));
+function draw() {
+  const byNode = new Map();
+  for (const line of known.workflow === activeWorkflowKey() ? known.lines : []) {
+    const nodes = nodesAlong(line.node);
+    const node = nodes.at(-1);
+    if (node?.comfyClass !== line.class_type) continue;
+    const isOff = nodes.some(({ mode }) => mode !== LiteGraph.ALWAYS);
+    if (isOff || hasChanged(node, line.values)) {
+      byNode.set(node, [{ text: isOff ? "Not in use" : "Changed since its last run" }]);
+    } else {
+      const text = node.outputs.length > 1 ? `${line.kind.toUpperCase()}: ${line.text}` : line.text;
+      // A subgraph that is used twice has one node for both.
+      byNode.set(node, [...(byNode.get(node) ?? []), { ...line, text }].slice(-node.outputs.length));
     }
-  });
+  }
+  for (const node of new Set([...filled, ...byNode.keys()])) boxes.get(node)?.show(byNode.get(node) ?? []);
+  filled = [...byNode.keys()];
+}
+
+export async function refreshOutcomes() {
+  const [workflow, request] = [activeWorkflowKey(), ++requests];
+  clearTimeout(nextLook);
+  draw();
+  const answer = await post("outcomes/list", { workflow }).catch(console.warn);
+  if (!answer || request !== requests) return;
+  known = { workflow, lines: answer.lines };
+  draw();
+  if (!document.hidden && answer.lines.some((line) => line.is_held)) {
+    nextLook = setTimeout(refreshOutcomes, MS_BETWEEN_LOOKS);
+  }
+}
+
+export function followOutcomes() {
+  for (const event of ["spillway.outcome", "reconnected"]) api.addEventListener(event, refreshOutcomes);
+  api.addEventListener("graphChanged", draw);
+  onChangeOfWorkflow(refreshOutcomes);
+  document.addEventListener("visibilitychange", refreshOutcomes);
 }

@@ -1,11 +1,16 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { poolBar } from "./bars.js";
-import { cacheSection } from "./cache.js";
+import { CacheSection } from "./cache.js";
+import { doctorSection } from "./doctor.js";
 import { element, Part } from "./dom.js";
+import { JobCard } from "./job_card.js";
 import { ModelCard } from "./model_card.js";
+import { refreshOutcomes } from "./outcomes.js";
 import { post } from "./server.js";
 import { followSettings, refreshSettings, settingRow } from "./settings.js";
+
+const SERVER_IS_GONE = "The server is gone. The panel comes back when it does.";
 
 function emptyState() {
   return element(
@@ -44,6 +49,10 @@ export class Panel {
   #models = element("div", { class: "spillway-models" });
   #left = new Part("spillway-left", leftToComfyUI);
   #problems = new Part("spillway-problems", (lines) => lines.map((line) => element("p", { role: "alert" }, line)));
+  #gone = element("p", { class: "spillway-problems", role: "alert", hidden: "" }, SERVER_IS_GONE);
+  #job = new JobCard();
+  #cache = new CacheSection((route) => this.#call(route));
+  #live = element("div", { class: "spillway-live" });
   #cards = new Map();
   #isOnScreen = false;
   #wasWatching = false;
@@ -51,10 +60,12 @@ export class Panel {
 
   constructor() {
     this.#empty.hidden = true;
-    const cache = cacheSection((route) => this.#call(route));
     const title = element("h2", {}, "Spillway");
-    const top = [title, this.#problems.root, settingRow("all_models"), this.#pools.root];
-    this.root = element("div", { class: "spillway-panel" }, ...top, this.#empty, this.#models, this.#left.root, cache);
+    this.#live.append(this.#problems.root, settingRow("all_models"), this.#job.root, this.#pools.root, this.#empty);
+    this.#live.append(this.#models, this.#left.root, this.#cache.root, doctorSection());
+    this.root = element("div", { class: "spillway-panel" }, title, this.#gone, this.#live);
+    api.addEventListener("reconnecting", () => this.#showServer(false));
+    api.addEventListener("reconnected", () => this.#showServer(true));
     followSettings(({ problems }) => this.#problems.show(problems));
     api.addEventListener("spillway.snapshot", (event) => this.#show(event.detail));
     // The first message on a new socket, and so also after the server has restarted.
@@ -71,11 +82,16 @@ export class Panel {
     if (this.root.parentNode !== container) container.replaceChildren(this.root);
   }
 
+  #showServer(isThere) {
+    this.#gone.hidden = isThere;
+    this.#live.hidden = !isThere;
+  }
+
   #watch() {
     // One after another, so that closing and opening in quick succession cannot end as closed.
     this.#requests = this.#requests.then(async () => {
       const watching = this.#isOnScreen && !document.hidden;
-      if (!api.clientId || !(watching || this.#wasWatching)) return;
+      if (!api.clientId || this.#live.hidden || !(watching || this.#wasWatching)) return;
       this.#wasWatching = watching;
       if (watching) refreshSettings();
       const snapshot = await this.#call("watch", { client_id: api.clientId, watching });
@@ -94,9 +110,12 @@ export class Panel {
   async #free(id, memory) {
     const snapshot = await this.#call("free", { id, memory });
     if (snapshot) this.#show(snapshot);
+    refreshOutcomes();
   }
 
-  #show({ pools, models, left_to_comfyui }) {
+  #show({ job, pools, models, left_to_comfyui }) {
+    this.#job.show(job);
+    this.#cache.refresh();
     this.#left.show(left_to_comfyui);
     this.#pools.show({ pools, models: models.map(({ id, name, kind }) => ({ id, name, kind })) });
     this.#empty.hidden = models.length > 0;

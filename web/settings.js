@@ -22,6 +22,11 @@ export function refreshSettings() {
   post("settings/list").then(announce, console.warn);
 }
 
+/** Rejects with the server's own words. */
+export async function changeSetting(name, value) {
+  announce(await post("settings/change", { name, value }));
+}
+
 /** Calls `show` with what the server has, each time that is learnt. */
 export function followSettings(show) {
   changes.addEventListener("shown", (event) => show(event.detail));

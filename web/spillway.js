@@ -1,9 +1,13 @@
 // The entry point. ComfyUI loads every module in this folder, so the others do nothing until they are called.
 import { app } from "../../scripts/app.js";
+import { blameTheBudget } from "./blame.js";
 import { element } from "./dom.js";
-import { addOutcome, listenForOutcomes } from "./outcomes.js";
+import { addOutcome, followOutcomes, refreshOutcomes } from "./outcomes.js";
 import { Panel } from "./panel.js";
 import { dialogSettings } from "./settings.js";
+import { claimQueuedJobs } from "./workflows.js";
+
+blameTheBudget(); // Now, so that it hears of an error before ComfyUI does.
 
 app.registerExtension({
   name: "Spillway",
@@ -11,7 +15,8 @@ app.registerExtension({
 
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("spillway.css", import.meta.url) }));
-    listenForOutcomes();
+    followOutcomes();
+    claimQueuedJobs(refreshOutcomes);
     const panel = new Panel();
     app.extensionManager.registerSidebarTab({
       id: "spillway",

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from ..comfyui.running.model import watchers
-from .snapshot import snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +17,8 @@ SECONDS_BETWEEN_UPDATES = 2.0
 class Feed:
     """It runs on the server's loop, and only while a page watches."""
 
-    def __init__(self, server: Any) -> None:
+    def __init__(self, server: Any, snapshot: Callable[[], dict[str, Any]]) -> None:
+        self.snapshot = snapshot
         self._server = server
         self._task: asyncio.Task[None] | None = None
 
@@ -36,7 +37,7 @@ class Feed:
             if not watchers:
                 return
             try:
-                update = snapshot()
+                update = self.snapshot()
             except Exception:
                 logger.exception("Spillway: the panel stops updating until it is opened again.")
                 watchers.clear()

@@ -1,36 +1,102 @@
-"""Tells the page that queued a job what each run did, for the nodes on its canvas."""
+"""What each model's latest run did, kept by workflow and node for the lines on the canvas."""
 
-from typing import Any
+import threading
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from ...offload_core.facade import format_size
-from ..comfyui.running.graph import suppliers
-from ..comfyui.running.model import OffloadedModel
+from ..comfyui.origin import Kind
+from ..comfyui.running.model import offloaded_models
+from .supply import Supplier, Supply
 
-EVENT = "spillway.outcome"
-
-
-def send_outcome(server: Any, model: OffloadedModel) -> None:
-    if server.client_id is None:
-        return
-    running, _ = server.prompt_queue.get_current_queue_volatile()
-    report = model.handle.report()
-    if not running or not report.steps:
-        return
-    _, _, prompt, extra, *_ = running[0]
-    text = f"{format_size(report.resident_bytes)} resident"
-    text += f", {format_size(report.streamed_bytes_per_step)} streamed" if report.streamed_bytes_per_step else ""
-    found = suppliers(prompt, server.last_node_id, model.kind, model.name)
-    message = {
-        "workflow": _workflow_id(extra),
-        "nodes": {node_id: prompt[node_id]["class_type"] for node_id in found},
-        "kind": model.kind.value,
-        "text": text,
-    }
-    server.send_sync(EVENT, message, server.client_id)
+MOST_LINES = 4096
+_MOST_JOBS = 4096
 
 
-def _workflow_id(extra: Any) -> str | None:
-    match extra:
-        case {"extra_pnginfo": {"workflow": {"id": str(workflow_id)}}}:
-            return workflow_id
-    return None
+class _Owner(NamedTuple):
+    """A workflow or, until a page has said whose the job is, that page."""
+
+    workflow: str | None = None
+    client_id: str | None = None
+
+
+class _Key(NamedTuple):
+    owner: _Owner
+    node_id: str
+    kind: Kind
+
+
+class _Line(NamedTuple):
+    job_id: str
+    model_id: int
+    node: Supplier
+    text: str
+    is_error: bool
+
+
+class Outcomes:
+    """Safe from any thread. The oldest lines give way.
+
+    A workflow's own id would not do as its key, since its copies share it. So pages name the workflow of their jobs.
+    """
+
+    def __init__(self) -> None:
+        self._lines: dict[_Key, _Line] = {}
+        self._workflows: dict[str, str] = {}  # By job.
+        self._lock = threading.Lock()
+
+    def workflow_of(self, job_id: str) -> str | None:
+        return self._workflows.get(job_id)
+
+    def claim(self, client_id: str, workflow: str, job_ids: Iterable[str]) -> None:
+        """The page's jobs that belong to no workflow yet, finished ones too, are this one's."""
+        with self._lock:
+            for job_id in job_ids:
+                self._workflows.setdefault(job_id, workflow)
+            for key in [key for key in self._lines if key.owner.client_id == client_id]:
+                line = self._lines.pop(key)
+                self._put(key._replace(owner=_Owner(self._workflows.setdefault(line.job_id, workflow))), line)
+            _drop_oldest(self._workflows, _MOST_JOBS)
+
+    def note(self, job_id: str, client_id: str, model_id: int, supply: Supply, text: str, blamed: str | None) -> None:
+        """With a node to blame, `text` is an error, and for that node alone."""
+        with self._lock:
+            owner = _Owner(self._workflows[job_id]) if job_id in self._workflows else _Owner(client_id=client_id)
+            for node_id, node in supply.nodes.items():
+                if blamed in (None, node_id):
+                    self._put(_Key(owner, node_id, supply.kind), _Line(job_id, model_id, node, text, bool(blamed)))
+            _drop_oldest(self._lines, MOST_LINES)
+
+    def shown(self, workflow: str) -> list[dict[str, Any]]:
+        with self._lock:
+            lines = {key: line for key, line in self._lines.items() if key.owner.workflow == workflow}
+        holding = {model.id for model in offloaded_models() if model.controls.held_bytes}
+        # A node that its model's latest job passed by has nothing to say.
+        latest_jobs = {line.model_id: line.job_id for line in lines.values()}
+        return [
+            {
+                "node": key.node_id,
+                "kind": key.kind.value,
+                "class_type": line.node.class_type,
+                "values": line.node.values,
+                "text": _wording(line, line.model_id in holding),
+                "is_error": line.is_error,
+                "is_held": line.model_id in holding,
+            }
+            for key, line in lines.items()
+            if line.job_id == latest_jobs[line.model_id]
+        ]
+
+    def _put(self, key: _Key, line: _Line) -> None:
+        self._lines.pop(key, None)
+        self._lines[key] = line
+
+
+def _wording(line: _Line, is_held: bool) -> str:
+    if line.node.is_overridden:
+        return "Overridden by a later node"
+    return line.text if is_held or line.is_error else f"Freed. Ran with {line.text}"
+
+
+def _drop_oldest(entries: dict[Any, Any], most: int) -> None:
+    while len(entries) > most:
+        del entries[next(iter(entries))]

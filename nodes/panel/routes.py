@@ -9,14 +9,18 @@ from aiohttp import web
 
 from ...offload_core.facade import CACHE_VARIABLE, CacheBusyError, cache_listing
 from ..comfyui.running.model import offloaded_models
-from ..comfyui.running.runs import after_each_run
+from ..comfyui.running.runs import after_each_failure, after_each_run
 from ..comfyui.settings import Memory
 from ..preferences import Preferences
+from .doctor import DoctorError, doctors_report
 from .feed import Feed
-from .outcomes import send_outcome
+from .recorder import Recorder
 from .snapshot import left_to_comfyui, snapshot, status_of
+from .validation import one_error_for_a_mistake
 
 Value = TypeVar("Value")
+
+_LONGEST_WORKFLOW_NAME = 1024
 
 
 async def status(request: web.Request) -> web.Response:
@@ -27,10 +31,10 @@ async def status(request: web.Request) -> web.Response:
 async def watch(feed: Feed, request: web.Request) -> web.Response:
     client_id, watching = await _field(request, "client_id", str), await _field(request, "watching", bool)
     feed.watch(client_id, watching)
-    return web.json_response(snapshot() if watching else {})
+    return web.json_response(feed.snapshot() if watching else {})
 
 
-async def free(request: web.Request) -> web.Response:
+async def free(feed: Feed, request: web.Request) -> web.Response:
     model_id, name = await _field(request, "id", int), await _field(request, "memory", str)
     memory = {each.value: each for each in Memory}.get(name)
     if memory is None:
@@ -41,7 +45,31 @@ async def free(request: web.Request) -> web.Response:
     model.asked_to_free.add(memory)
     if not model.is_running:
         await asyncio.to_thread(model.free_as_asked)  # It waits for the device.
-    return web.json_response(snapshot())
+    return web.json_response(feed.snapshot())
+
+
+async def list_outcomes(recorder: Recorder, request: web.Request) -> web.Response:
+    return web.json_response({"lines": recorder.outcomes.shown(await _field(request, "workflow", str))})
+
+
+async def claim_jobs(server: Any, recorder: Recorder, request: web.Request) -> web.Response:
+    client_id, workflow = await _field(request, "client_id", str), await _field(request, "workflow", str)
+    if len(workflow) > _LONGEST_WORKFLOW_NAME:
+        raise web.HTTPBadRequest(text=f"workflow may have {_LONGEST_WORKFLOW_NAME} characters at most.")
+    running, queued = server.prompt_queue.get_current_queue_volatile()
+    job_ids = [job[1] for job in (*running, *queued) if job[3].get("client_id") == client_id]
+    job_ids += [job.id for job in [*recorder.jobs] if job.client_id == client_id]
+    recorder.outcomes.claim(client_id, workflow, job_ids)
+    return web.json_response({})
+
+
+async def run_doctor(server: Any, preferences: Preferences, request: web.Request) -> web.Response:
+    folder = preferences.shown()["cache_folder_in_use"]
+    try:
+        report = await asyncio.to_thread(doctors_report, folder, server.prompt_queue.get_tasks_remaining)
+    except DoctorError as error:
+        raise web.HTTPConflict(text=str(error)) from None
+    return web.json_response({"report": report})
 
 
 async def list_cache(request: web.Request) -> web.Response:
@@ -93,11 +121,18 @@ def _is_from_this_computer(request: web.Request) -> bool:
 
 
 def add_routes(server: Any, preferences: Preferences) -> None:
+    recorder = Recorder(server)
+    feed = Feed(server, functools.partial(snapshot, server, recorder, preferences))
     server.routes.get("/spillway/status")(status)
-    server.routes.post("/spillway/watch")(functools.partial(watch, Feed(server)))
-    server.routes.post("/spillway/free")(free)
+    server.routes.post("/spillway/watch")(functools.partial(watch, feed))
+    server.routes.post("/spillway/free")(functools.partial(free, feed))
+    server.routes.post("/spillway/outcomes/list")(functools.partial(list_outcomes, recorder))
+    server.routes.post("/spillway/outcomes/claim")(functools.partial(claim_jobs, server, recorder))
+    server.routes.post("/spillway/doctor")(functools.partial(run_doctor, server, preferences))
     server.routes.post("/spillway/cache/list")(list_cache)
     server.routes.post("/spillway/cache/clear")(clear_cache)
     server.routes.post("/spillway/settings/list")(functools.partial(list_settings, preferences))
     server.routes.post("/spillway/settings/change")(functools.partial(change_setting, server, preferences))
-    after_each_run.append(functools.partial(send_outcome, server))
+    server.app.middlewares.append(one_error_for_a_mistake)
+    after_each_run.append(recorder.note_run)
+    after_each_failure.append(recorder.note_failure)

@@ -1,47 +1,71 @@
-"""An outlook in words."""
+"""The one change that would shorten a model's step most."""
 
-from ..base.sizes import GIB
-from .outlook import Limit, Outlook
+from collections.abc import Iterator
+from typing import NamedTuple
 
-MORE_BYTES = 2 * GIB
+from ..base.sizes import format_size
+from ..encodings.choices import ENCODINGS
+from .outlook import Expectation, Limit, Outlook
+
 _SMALLEST_GAIN = 1.05
-_CAUSES = {
-    Limit.COMPUTE: "compute",
-    Limit.LINK: "the link",
-    Limit.STAGING: "the link, which waits for weights outside locked RAM",
-    Limit.DISK: "the disk",
-}
+_SPARE_VRAM = 1.1  # The curve is steep just below full speed.
 
 
-def verdict(outlook: Outlook) -> str:
-    """One sentence: the limit, and the step time to expect from each remedy."""
-    encoded, now = outlook.seconds_by_encoding(), outlook.point().seconds
-    remedies = {f"{MORE_BYTES // GIB} GB more": outlook.point(MORE_BYTES).seconds}
-    remedies |= {name: encoded[name] for name in ("lossless", "int4") if name in encoded}
-    cause = f"Bound by {_CAUSES[outlook.limit]}"
-    faster = outlook.seconds_in_eight_bits()
-    if outlook.limit is Limit.COMPUTE and faster is not None and now >= _SMALLEST_GAIN * faster:
-        return f"{cause}: expect a step of {_time(faster)} with compute = 8-bit, which changes the picture slightly."
-    if outlook.limit is Limit.COMPUTE and now < _SMALLEST_GAIN * min(remedies.values()):
-        return f"{cause}: expect the same {_time(now)} a step with {_either([*remedies])}."
-    times = [f"{_time(seconds)} with {name}" for name, seconds in remedies.items()]
-    return f"{cause}: expect a step of {_either(times)}."
+class Headroom(NamedTuple):
+    """What a model would get with a setting at `auto`. None means that it is `auto` already."""
+
+    vram_bytes: int | None = None
+    lockable_bytes: int | None = None
+
+
+class Remedy(NamedTuple):
+    """A value for one input of Set VRAM Budget."""
+
+    setting: str
+    value: str
+    expected: Expectation
+    is_lossy: bool = False
+
+
+def best_remedy(outlook: Outlook, headroom: Headroom, may_encode: bool, may_use_eight_bits: bool) -> Remedy | None:
+    """A change to the picture is advised only where nothing exact helps."""
+    now, best = outlook.point().seconds, None
+    remedies = [*_more_memory(outlook, headroom), *_conversions(outlook, may_encode, may_use_eight_bits)]
+    for remedy in remedies:  # The mildest comes first, and stays unless another is clearly faster.
+        if best is not None and remedy.is_lossy and not best.is_lossy:
+            break
+        if _SMALLEST_GAIN * remedy.expected.seconds <= (now if best is None else best.expected.seconds):
+            best = remedy
+    return best
+
+
+def _more_memory(outlook: Outlook, headroom: Headroom) -> Iterator[Remedy]:
+    if outlook.limit is Limit.STAGING and headroom.lockable_bytes is not None:
+        yield Remedy("ram", "auto", outlook.with_locked_ram(headroom.lockable_bytes))
+    if outlook.limit is not Limit.COMPUTE and headroom.vram_bytes is not None:
+        enough = min(int(_SPARE_VRAM * outlook.curve()[1].budget_bytes), outlook.forecasts.own.most_bytes)
+        value = format_size(enough, round_up=True) if enough <= headroom.vram_bytes else "auto"
+        yield Remedy("vram", value, outlook.with_vram(min(enough, headroom.vram_bytes)))
+
+
+def _conversions(outlook: Outlook, may_encode: bool, may_use_eight_bits: bool) -> Iterator[Remedy]:
+    if outlook.limit is not Limit.COMPUTE and may_encode:
+        for name, expected in outlook.by_encoding().items():
+            yield Remedy("weights", name, expected, is_lossy=ENCODINGS[name].quantizing is not None)
+    if outlook.limit is Limit.COMPUTE and may_use_eight_bits and (seconds := outlook.seconds_in_eight_bits()):
+        # Its gain is assumed, and differs from card to card.
+        expected = Expectation(max(seconds, outlook.forecasts.python_seconds), is_trusted=False)
+        yield Remedy("compute", "8-bit", expected, is_lossy=True)
 
 
 def link_advice(outlook: Outlook | None) -> str:
     """The end of a run's log line, or nothing."""
     if outlook is None or outlook.limit not in (Limit.LINK, Limit.STAGING):
         return ""
-    encoded, now = outlook.seconds_by_encoding(), outlook.point().seconds
-    gains = {name: now / encoded[name] for name in ("lossless", "int8") if name in encoded}
-    estimates = [f"{name} about {gain:.1f} x as fast" for name, gain in gains.items() if gain >= _SMALLEST_GAIN]
+    now = outlook.point().seconds
+    estimates = [
+        f"{name} about {now / seconds:.1f} x as fast" if is_trusted else f"{name} to be faster"
+        for name, (seconds, is_trusted) in outlook.by_encoding().items()
+        if name in ("lossless", "int8") and now >= _SMALLEST_GAIN * seconds
+    ]
     return ". The link is the limit" + (f"; expect weights = {', or '.join(estimates)}" if estimates else "")
-
-
-def _either(choices: list[str]) -> str:
-    *others, last = choices
-    return f"{', '.join(others)} or {last}" if others else last
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 0.095 else f"{seconds * 1000:.0f} ms"

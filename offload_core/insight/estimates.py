@@ -1,12 +1,15 @@
-"""How large a model's weights would be in an encoding, without encoding them."""
+"""How large a model's weights would be in an encoding and what decoding would cost, without encoding them."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from ..base.layout import is_plain
 from ..encodings.choices import Choice
 from ..encodings.eight_bit import EightBit, EightBitProduct
+from ..encodings.on_card import HALF_TYPES, is_nvidia
 from ..encodings.tensor import EncodedWeight
 from ..planner.addresses import block_of
 from ..planner.forecast import WeightSize
@@ -16,6 +19,7 @@ from ..weights.weight import Weight
 
 _LARGEST_SHARE = 0.95
 _EIGHT_BIT_TIME = 0.6  # Of a 16-bit linear's: twice the rate, and a pass over the input.
+_SLOW_VRAM_BYTES_PER_SECOND = 250e9  # For a torch that does not tell the card's.
 
 
 class Estimate(NamedTuple):
@@ -38,6 +42,30 @@ def estimated_sizes(weights: Sequence[Weight], choice: Choice) -> Estimate | Non
         weight.form.wire.nbytes for weight in weights
     )
     return Estimate(sizes, 0 if _decodes(weights) else scratch) if shrinks else None
+
+
+def decoding_bytes_per_second(weight: Weight, choice: Choice) -> float | None:
+    """Our kernels decode as fast as the card's memory goes. None means that torch would, at many times the cost."""
+    if not is_nvidia(weight.device):
+        return None
+    is_half = all(part.dtype in HALF_TYPES for part in weight.form.served.parts)
+    if choice.quantizing is not None and not (is_half and is_nvidia(weight.device, (8, 0))):
+        return None
+    card = torch.cuda.get_device_properties(weight.device)
+    kilohertz, bits = getattr(card, "memory_clock_rate", 0), getattr(card, "memory_bus_width", 0)
+    return 2 * 1000 * kilohertz * bits / 8 or _SLOW_VRAM_BYTES_PER_SECOND
+
+
+def with_decoding(profile: Profile, weights: Sequence[Weight], sizes: Sequence[WeightSize], rate: float) -> Profile:
+    """Each weight that is newly encoded is read once more, and written out whole, before its layer runs."""
+    seconds = [
+        (size.wire_bytes + weight.form.served.nbytes) / rate
+        if weight.storage is DENSE and size.wire_bytes < weight.form.wire.nbytes
+        else 0.0
+        for weight, size in zip(weights, sizes, strict=True)
+    ]
+    uses = [use._replace(seconds_held=use.seconds_held + seconds[use.rank]) for use in profile.uses]
+    return Profile(uses, profile.link_bytes_per_second)
 
 
 def estimated_eight_bit(weights: Sequence[Weight], profile: Profile) -> tuple[Profile, list[WeightSize]] | None:

@@ -5,10 +5,15 @@ from collections import Counter
 from enum import Enum
 from typing import NamedTuple
 
+from ..base.sizes import AUTO
 from ..engine.engine import Engine
+from ..planner.tiers import Tier
+from ..streaming.stopwatch import Times
 from ..streaming.trace import RunStats
+from ..vram.allowance import Budget
 from ..weights.form import DENSE
 from ..weights.weight import Weight
+from .advice import Headroom
 from .outlook import Forecasts, Outlook
 from .report import Report
 
@@ -16,7 +21,11 @@ from .report import Report
 class Place(Enum):
     VRAM = "vram"
     RAM = "ram"
+    FILE_CACHE = "cached"  # In the system's file cache, which the model does not hold and `ram` does not count.
     DISK = "disk"  # In its file, and not planned to be in RAM. The system may cache it all the same.
+
+
+_PLACES = {Tier.LOCKED: Place.RAM, Tier.CACHED: Place.FILE_CACHE, Tier.DISK: Place.DISK}
 
 
 class Layer(NamedTuple):
@@ -34,6 +43,29 @@ class Insight:
     @property
     def budget_is_auto(self) -> bool:
         return self._engine.placement.allowance.is_auto
+
+    @property
+    def budget(self) -> Budget:
+        return self._engine.placement.allowance.budget
+
+    @property
+    def times(self) -> Times | None:
+        """Since they were last taken."""
+        return self._engine.tracer.stopwatch.times
+
+    def take_times(self) -> Times | None:
+        """For the thread that runs the model."""
+        return self._engine.tracer.stopwatch.take()
+
+    def headroom(self) -> Headroom:
+        """For the thread that has just run the model, since this alone takes a lock."""
+        engine, budget, arbiter = self._engine, self.budget, self._engine.arbiter
+        vram_bytes = None
+        if budget.vram != AUTO:
+            with arbiter.lock:
+                pool = arbiter.pool(arbiter.capacity(), engine.placement.allowance.beside_weights)
+                vram_bytes = arbiter.share(engine.placement.tenant, pool)
+        return Headroom(vram_bytes, None if budget.ram == AUTO else engine.host.lockable_without_budget())
 
     @property
     def bytes_from_torch(self) -> int:
@@ -92,5 +124,4 @@ class Insight:
     def _layer(self, weight: Weight) -> Layer:
         if self._engine.residents.is_loaded(weight):
             return Layer(weight.name, weight.form.resident.data_bytes, Place.VRAM)
-        place = Place.RAM if self._engine.host.keeps_in_ram(weight) else Place.DISK
-        return Layer(weight.name, weight.form.wire.data_bytes, place)
+        return Layer(weight.name, weight.form.wire.data_bytes, _PLACES[self._engine.host.tier_of(weight)])

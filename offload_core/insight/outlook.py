@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from ..encodings.choices import ENCODINGS
 from ..encodings.eight_bit import multiplies_faster_in_eight_bits
@@ -10,12 +11,16 @@ from ..planner.forecast import Forecast, Point, SlowSource, WeightSize, curve, p
 from ..planner.step_model import Profile
 from ..streaming.trace import RunStats
 from ..weights.weight import Weight
-from .estimates import estimated_eight_bit, estimated_sizes
+from .estimates import decoding_bytes_per_second, estimated_eight_bit, estimated_sizes, with_decoding
 
 # By how much a step must exceed its compute, or its forecast, before something else is blamed.
 _NOTICEABLE = 1.1
 # Fewer bytes than this say nothing of their source's rate.
 _SMALLEST_SLOW_SHARE = 0.02
+# A forecast that may be off by more is not shown.
+_TOLERANCE = 1.15
+# What Python takes for an encoded or streamed layer on a slow host. A shorter step may be bound by that.
+_PYTHON_SECONDS_PER_LAYER = 0.001
 
 
 class Limit(Enum):
@@ -25,18 +30,27 @@ class Limit(Enum):
     DISK = "disk"
 
 
+class Expectation(NamedTuple):
+    seconds: float
+    is_trusted: bool  # Otherwise it is good only for choosing between remedies.
+
+
 class Forecasts:
     """Step times for other budgets, from one traced step: as the model is, and in each smaller encoding."""
 
     def __init__(self, profile: Profile, weights: Sequence[Weight], fixed_bytes: int, page_bytes: int) -> None:
         """`weights` are in the VBAR's order."""
         self.profile = profile
+        self.python_seconds = _PYTHON_SECONDS_PER_LAYER * len(profile.uses)
         sizes = [WeightSize(weight.form.wire.nbytes, weight.form.resident.nbytes) for weight in weights]
         self.own = Forecast(profile, sizes, fixed_bytes, page_bytes)
         self.encoded: dict[str, Forecast] = {}
         for name, choice in ENCODINGS.items():
-            if estimate := estimated_sizes(weights, choice):
-                self.encoded[name] = Forecast(profile, estimate.sizes, fixed_bytes + estimate.scratch, page_bytes)
+            if not (estimate := estimated_sizes(weights, choice)):
+                continue
+            if rate := decoding_bytes_per_second(max(weights, key=lambda each: each.form.served.nbytes), choice):
+                decoding = with_decoding(profile, weights, estimate.sizes, rate)
+                self.encoded[name] = Forecast(decoding, estimate.sizes, fixed_bytes + estimate.scratch, page_bytes)
         faster = (
             weights and multiplies_faster_in_eight_bits(weights[0].device) and estimated_eight_bit(weights, profile)
         )
@@ -49,27 +63,41 @@ class Outlook:
     budget_bytes: int
     limit: Limit
     slow: SlowSource | None
+    explains_the_run: bool  # Whether the traced step, played again, takes what the last one really took.
 
     @classmethod
     def after(cls, run: RunStats, forecasts: Forecasts, budget_bytes: int) -> "Outlook":
         expected, measured = forecasts.own.at(budget_bytes), run.step_seconds or 0.0
+        compute = forecasts.own.compute_seconds
         slow_bytes = min(expected.streamed_bytes, run.disk_bytes_per_step or run.staged_bytes_per_step)
         if slow_bytes > _SMALLEST_SLOW_SHARE * expected.streamed_bytes and measured > _NOTICEABLE * expected.seconds:
             slow = SlowSource(expected.streamed_bytes - slow_bytes, (measured - expected.seconds) / slow_bytes)
-            return cls(forecasts, budget_bytes, Limit.DISK if run.disk_bytes_per_step else Limit.STAGING, slow)
-        waits = expected.seconds > _NOTICEABLE * forecasts.own.compute_seconds
-        return cls(forecasts, budget_bytes, Limit.LINK if waits else Limit.COMPUTE, None)
+            limit = Limit.DISK if run.disk_bytes_per_step else Limit.STAGING
+            # That source has been fitted to the step's time, so only the compute is left to check.
+            return cls(forecasts, budget_bytes, limit, slow, _agree(compute, measured - run.waiting_seconds_per_step))
+        limit = Limit.LINK if expected.seconds > _NOTICEABLE * compute else Limit.COMPUTE
+        return cls(forecasts, budget_bytes, limit, None, _agree(expected.seconds, measured))
 
     def point(self, more_bytes: int = 0) -> Point:
         return point_at(self.forecasts.own, self.budget_bytes + more_bytes, self.slow)
 
-    def seconds_by_encoding(self) -> dict[str, float]:
-        """The step time in each encoding that fits the budget. Decoding, a few percent, is left out."""
-        return {
-            name: point_at(forecast, self.budget_bytes, self.slow).seconds
+    def with_vram(self, budget_bytes: int) -> Expectation:
+        return self._expect(self.forecasts.own.at(budget_bytes), self.slow)
+
+    def with_locked_ram(self, nbytes: int) -> Expectation:
+        return self._expect(
+            self.forecasts.own.at(self.budget_bytes), self.slow and self.slow._replace(faster_bytes=nbytes)
+        )
+
+    def by_encoding(self) -> dict[str, Expectation]:
+        """For each encoding that fits the budget and has kernels on this device."""
+        expected = {
+            name: self._expect(forecast.at(self.budget_bytes), self.slow)
             for name, forecast in self.forecasts.encoded.items()
             if forecast.least_bytes <= self.budget_bytes
         }
+        python = self.forecasts.python_seconds
+        return {name: each._replace(seconds=max(each.seconds, python)) for name, each in expected.items()}
 
     def seconds_in_eight_bits(self) -> float | None:
         forecast = self.forecasts.eight_bit
@@ -77,3 +105,22 @@ class Outlook:
 
     def curve(self) -> tuple[list[Point], Point]:
         return curve(self.forecasts.own, self.slow)
+
+    def _expect(self, point: Point, slow: SlowSource | None) -> Expectation:
+        """A slow source's time may add to the link's, or hide behind it. The forecast holds if that matters little."""
+        added = hidden = point.seconds
+        if slow is not None and self.slow is not None:
+            now, added = self.point(), slow.slowing(point).seconds
+            share_left = (point.streamed_bytes - slow.faster_bytes) / (now.streamed_bytes - self.slow.faster_bytes)
+            hidden = max(hidden, share_left * now.seconds)
+        return Expectation(added, self.explains_the_run and _agree(added, hidden) and not self._python_matters(added))
+
+    def _python_matters(self, seconds: float) -> bool:
+        python = self.forecasts.python_seconds
+        if self.slow is not None and seconds < _TOLERANCE * self.forecasts.own.compute_seconds:
+            return not _agree(seconds, seconds - python)  # Staging's own calls were timed as if they were compute.
+        return python > _TOLERANCE * seconds
+
+
+def _agree(seconds: float, other_seconds: float) -> bool:
+    return max(seconds, other_seconds) <= _TOLERANCE * min(seconds, other_seconds)

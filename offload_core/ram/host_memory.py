@@ -131,10 +131,15 @@ class HostMemory:
         on_disk = (source for source in self._traffic.streamed if self._tiers.get(source) is Tier.DISK)
         return sum(source.nbytes - source.private_bytes for source in on_disk)
 
-    def keeps_in_ram(self, weight: Weight) -> bool:
-        """Safe from any thread."""
+    def tier_of(self, weight: Weight) -> Tier:
+        """Safe from any thread. A weight that has no file is held as surely as a locked one."""
         source = weight.form.sources[0]
-        return self._tiers.get(source, Tier.DISK) is not Tier.DISK or 2 * source.private_bytes > source.nbytes
+        return Tier.LOCKED if 2 * source.private_bytes > source.nbytes else self._tiers.get(source, Tier.DISK)
+
+    def lockable_without_budget(self) -> int:
+        """What the system would let this model lock for its weights."""
+        by_others = locked_by_all_models() - self.locked_bytes
+        return max(0, min(self.share.of_all_models()) - by_others - self.room().staging_bytes) * self._may_lock
 
     def prepare(self, traffic: Traffic) -> None:
         """Start reading what the coming step needs first."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..backends import Backend
 from ..planner.step_model import Profile
 from ..weights.weight import Weight
+from .stopwatch import Stopwatch
 from .trace import RunStats, StepTrace, Timing
 
 # Timing layers costs three events each, so a settled run is only sampled.
@@ -24,6 +25,7 @@ class _Unread(NamedTuple):
     warm: bool
     staging: bool
     copying: StepTrace  # The latest, up to this one, that timed any copies.
+    is_outdated: bool = False  # It counts for the stopwatch alone.
 
 
 class _Sample(NamedTuple):
@@ -36,6 +38,7 @@ class Tracer:
         self.order: list[Weight] = []
         self.profile: Profile | None = None
         self.stats = RunStats()
+        self.stopwatch = Stopwatch()
         self.is_watched: Callable[[], bool] = bool  # While it is, layers are timed until a step is clear to show.
         self._backend = backend
         self._rank = rank
@@ -55,6 +58,7 @@ class Tracer:
 
     def begin_run(self, new_workload: bool) -> None:
         self.stats, self._sampled_for_watcher = RunStats(), False
+        self.stopwatch.begin_run()
         self._unread.clear()
         if new_workload:
             self.forget_times()
@@ -74,8 +78,9 @@ class Tracer:
 
     def begin_step(self, uses_link: bool, replanned: bool, staging: bool) -> StepTrace:
         steps = self.stats.steps
+        self.stopwatch.begin_step()
         if self._used_link and not uses_link:  # The times of loading no longer hold.
-            self._unread.clear()
+            self._unread = deque(each._replace(is_outdated=True) for each in self._unread)
             self.stats.waiting_seconds_per_step, self.stats.step_seconds = 0.0, None
         self._used_link = uses_link
         settled, self._staging = self._staging and not staging, staging
@@ -86,6 +91,7 @@ class Tracer:
 
     def end_step(self, trace: StepTrace, staged_bytes: int, disk_bytes: int) -> None:
         self.stats.steps += 1
+        self.stopwatch.end_step(disk_bytes)
         self.stats.staged_bytes_per_step, self.stats.disk_bytes_per_step = staged_bytes, disk_bytes
         self.stats.streamed_bytes_per_step = trace.streamed_bytes
         # A step that only skips layers, as step caching does, keeps the schedule.
@@ -100,12 +106,15 @@ class Tracer:
 
     def read_finished_steps(self, wait: bool = False) -> None:
         while self._unread and (wait or self._unread[0].trace.is_complete()):
-            trace, warm, staging, copying = self._unread.popleft()
+            trace, warm, staging, copying, is_outdated = self._unread.popleft()
             if trace.finished is not None:
                 trace.finished.synchronize()
             timing = trace.timing()
-            self._update_stats(timing, trace.times_layers)
-            if not warm or trace.order != self.order:
+            if not is_outdated:
+                self._update_stats(timing, trace.times_layers)
+            waiting = timing.waiting_seconds if trace.times_layers else self.stats.waiting_seconds_per_step
+            self.stopwatch.add(timing.step_seconds, waiting, has_loaded=trace.loaded_bytes > 0)
+            if is_outdated or not warm or trace.order != self.order:
                 continue
             if trace.times_layers:
                 # Readers and lockers stall the host at random, which the planner would answer with too deep a ring.

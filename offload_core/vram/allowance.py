@@ -91,7 +91,7 @@ class Allowance:
         self.check_cap(name, least_bytes)
         if self.budget.keep_free != AUTO and (left := self._arbiter.capacity() - self.keep_free) < least_bytes:
             cause = f"keep_free of {format_size(self.keep_free)} leaves it {format_size(max(0, left))}"
-            raise BudgetTooSmallError(name, cause, least_bytes)
+            raise BudgetTooSmallError(name, cause, least_bytes, "keep_free")
 
     def check_cap(self, name: str, least_bytes: int) -> None:
         """Raise if the budget is below `least_bytes`. It never waits for a step."""
@@ -99,7 +99,7 @@ class Allowance:
             cause = f"the device, or {LIMIT_VARIABLE}, allows {format_size(self._arbiter.limit())}"
             raise BudgetTooSmallError(name, cause, least_bytes)
         if self.cap < least_bytes:
-            raise BudgetTooSmallError(name, f"its vram budget is {format_size(self.cap)}", least_bytes)
+            raise BudgetTooSmallError(name, f"its vram budget is {format_size(self.cap)}", least_bytes, "vram")
 
     def pool(self, memory: DeviceMemory, scratch_bytes: int) -> int:
         """What all models' weights may take while this one runs."""

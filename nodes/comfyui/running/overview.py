@@ -32,9 +32,13 @@ class Pool(NamedTuple):
     free_bytes: int
 
 
+def comfyui_device() -> torch.device:
+    return resolve_device(comfy.model_management.get_torch_device())
+
+
 def pools(reports: Reports) -> list[Pool]:
     """ComfyUI's device, any other card that holds one of our models, and the RAM."""
-    names = [str(resolve_device(comfy.model_management.get_torch_device()))]
+    names = [str(comfyui_device())]
     names += [report.device for _, report in reports if report.device != "cpu"]
     return [*(_device_pool(torch.device(name), reports) for name in dict.fromkeys(names)), _ram_pool(reports)]
 

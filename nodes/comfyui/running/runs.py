@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 after_each_run: list[Callable[[OffloadedModel], None]] = []
+after_each_failure: list[Callable[[OffloadedModel, BaseException], None]] = []
 
 
 @contextlib.contextmanager
@@ -60,6 +61,9 @@ def _on_engine(
         with offloaded.handle.run(watched_by_comfyui(), workload, activation_bytes):
             yield
         tell_listeners(offloaded)
+    except BaseException as error:
+        tell_listeners(offloaded, error)
+        raise
     finally:
         offloaded.neighbours = None
         neighbours.put_back()
@@ -74,10 +78,11 @@ def put_to_rest(offloaded: OffloadedModel, after_use: AfterUse) -> None:
     offloaded.free_as_asked()
 
 
-def tell_listeners(offloaded: OffloadedModel) -> None:
-    for listener in after_each_run:
+def tell_listeners(offloaded: OffloadedModel, *error: BaseException) -> None:
+    listeners: list[Any] = after_each_failure if error else after_each_run
+    for listener in listeners:
         try:
-            listener(offloaded)
+            listener(offloaded, *error)
         except Exception:  # They only show things, which is never worth a finished run.
             logger.exception("Spillway: could not show the outcome of %s in the page.", offloaded.name)
 

@@ -128,7 +128,7 @@ def test_the_cache_is_listed_and_cleared_but_for_what_is_in_use(server, workflow
 
 
 def test_the_routes_are_post_only_and_name_what_is_wrong(running_server):
-    for route in ("watch", "free", "cache/list", "cache/clear"):
+    for route in ("watch", "free", "cache/list", "cache/clear", "doctor", "outcomes/list", "outcomes/claim"):
         assert refusal(running_server, route)[0] in (404, 405)  # ComfyUI looks for a static file of that name.
     for body in ([], "text", {"memory": "ram"}, {"id": "../1", "memory": "ram"}, {"id": True, "memory": "ram"}):
         assert refusal(running_server, "free", body) == (400, "The body must be a JSON object whose id is of type int.")
@@ -157,12 +157,21 @@ def test_an_outcome_goes_to_the_nodes_that_supplied_the_model_also_when_they_are
     resident, streamed = (format_size(server.models()[0][key]) for key in ("resident_bytes", "streamed_bytes_per_step"))
     assert second["text"] == f"{resident} resident, {streamed} streamed"
 
+    def nodes_of(name):
+        return {line["node"] for line in server.request("/spillway/outcomes/list", {"workflow": name})["lines"]}
+
+    for name in ("own", "later"):
+        server.request("/spillway/outcomes/claim", {"client_id": page.client_id, "workflow": name})
+    assert (nodes_of("own"), nodes_of("later")) == ({"moved", "2", "3"}, set())
+    assert refusal(server, "outcomes/claim", {"client_id": page.client_id, "workflow": "w" * 1025})[0] == 400
+
 
 @pytest.mark.parametrize("setting", ["vram", "keep_free", "ram"])
 def test_a_mistyped_size_is_refused_when_queued(running_server, workflow, setting):
     inputs_of(workflow, "SpillwaySetVRAMBudget")[setting] = "6 gigs"
-    with pytest.raises(JobError, match=f'"node_errors": {{"2": .* {setting}: \'6 gigs\' is not a size'):
+    with pytest.raises(JobError, match=f'"node_errors": {{"2": .* {setting}: \'6 gigs\' is not a size') as error:
         running_server.queue(workflow)
+    assert str(error.value).count("is not a size") == 1
 
 
 def test_a_linked_in_size_is_checked_when_its_node_runs(running_server, workflow):

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from spillway.offload_core import offload
 from spillway.offload_core.backends import cpu
-from spillway.offload_core.base.sizes import MIB
-from spillway.offload_core.insight.advice import link_advice, verdict
+from spillway.offload_core.base.sizes import GIB, MIB, parse_size
+from spillway.offload_core.insight.advice import Headroom, best_remedy, link_advice
 from spillway.offload_core.insight.insight import Place
 from spillway.offload_core.insight.outlook import Forecasts, Limit, Outlook
 from spillway.offload_core.planner.forecast import Forecast, SlowSource, WeightSize, curve
@@ -22,6 +22,17 @@ from spillway.offload_core.planner.step_model import Profile, Use
 from spillway.offload_core.streaming.trace import RunStats
 
 BUDGET = 4 * MIB
+DECODING = "spillway.offload_core.insight.outlook.decoding_bytes_per_second"
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """As on a card, where decoding costs little."""
+    monkeypatch.setattr(DECODING, lambda *_: 1e12)
+
+
+def remedy(outlook, may_convert=True, **headroom):
+    return best_remedy(outlook, Headroom(**headroom), may_convert, may_convert)
 
 
 def after_a_run(weights="as stored", vram=BUDGET, device="cpu", steps=2, watched=False):
@@ -55,26 +66,26 @@ def streamed():
     return after_a_run()
 
 
-def test_a_slow_link_is_named_in_the_runs_line(monkeypatch, caplog):
+def test_a_slow_link_is_named_in_the_runs_line(monkeypatch, caplog, kernels):
     copy_now = cpu._move
-    monkeypatch.setattr(cpu, "_move", lambda *job: time.sleep(0.003) or copy_now(*job))
+    monkeypatch.setattr(cpu, "_move", lambda *job: time.sleep(0.01) or copy_now(*job))
     with caplog.at_level(logging.INFO):
         after_a_run()
     assert re.search(r"waiting for weights\. The link is the limit.*lossless.*int8", caplog.text)
 
 
-def test_the_estimates_follow_what_the_encodings_really_stream(streamed):
-    expected, as_stored = outlook(streamed), streamed.report().streamed_bytes_per_step
+def test_the_estimates_follow_what_the_encodings_really_stream(streamed, kernels):
+    expected, as_stored = outlook(streamed, step_seconds=1), streamed.report().streamed_bytes_per_step
     assert expected.point().seconds == pytest.approx(1, 0.05)
     assert re.findall(r"(\w+) about", link_advice(expected)) == ["lossless", "int8"]
     smaller = {"lossless": ["int8", "int4"], "int8": ["int4"], "int4": []}
-    assert [*expected.seconds_by_encoding()] == [*smaller]
-    for name, seconds in expected.seconds_by_encoding().items():
+    assert [*expected.by_encoding()] == [*smaller]
+    for name, (seconds, _) in expected.by_encoding().items():
         encoded = after_a_run(name)
         assert seconds == pytest.approx(max(0.1, encoded.report().streamed_bytes_per_step / as_stored), 0.15)
         assert encoded._insight.encoding() == name
         if encoded.report().streamed_bytes_per_step:
-            assert [*outlook(encoded).seconds_by_encoding()] == smaller[name]
+            assert [*outlook(encoded).by_encoding()] == smaller[name]
 
 
 def test_another_budget_streams_what_was_forecast(streamed):
@@ -83,24 +94,56 @@ def test_another_budget_streams_what_was_forecast(streamed):
     assert forecast.seconds < 0.9
 
 
-def test_each_limit_has_its_verdict(streamed):
-    link, compute = outlook(streamed), outlook(streamed, compute_seconds=3)
-    assert re.fullmatch(
-        r"Bound by the link: expect a step of 0\.10 s with 2 GB more, 0\.[56]\d s with lossless or .* with int4\.",
-        verdict(link),
-    )
-    assert verdict(compute) == "Bound by compute: expect the same 3.00 s a step with 2 GB more, lossless or int4."
+def test_each_limit_has_its_remedy(streamed, kernels):
+    link, compute = outlook(streamed, step_seconds=1), outlook(streamed, compute_seconds=3, step_seconds=3)
+    setting, value, expected, is_lossy = remedy(link, vram_bytes=GIB)
+    assert (setting, expected, is_lossy) == ("vram", (pytest.approx(0.1, 0.03), True), False)
+    assert parse_size(value).nbytes >= link.curve()[1].budget_bytes
+    assert remedy(link, may_convert=False, vram_bytes=BUDGET + MIB)[:2] == ("vram", "auto")
+    assert remedy(link)[:2] == ("weights", "lossless")  # Though int4 would be faster.
+    assert remedy(outlook(after_a_run("lossless"), step_seconds=1)).is_lossy
+    assert remedy(link, may_convert=False) is remedy(compute, vram_bytes=GIB, lockable_bytes=GIB) is None
     assert link_advice(compute) == link_advice(None) == ""
-    assert link_advice(outlook(streamed, compute_seconds=0.82)).count("about 1.2 x") == 2
     staged = {"staged_bytes_per_step": link.point().streamed_bytes}
     assert outlook(streamed, step_seconds=1.05, **staged).limit is Limit.LINK
     assert outlook(streamed, step_seconds=1.2, disk_bytes_per_step=1000).limit is Limit.LINK
-    assert "outside locked RAM" in verdict(outlook(streamed, step_seconds=2, **staged))
+    short_of_ram = outlook(streamed, step_seconds=4, waiting_seconds_per_step=3.9, **staged)
+    assert remedy(short_of_ram, lockable_bytes=GIB)[:3] == ("ram", "auto", (pytest.approx(1, 0.05), True))
+    assert remedy(short_of_ram, may_convert=False, lockable_bytes=0) is None
+
+
+def test_decoding_is_counted_and_an_encoding_without_kernels_is_not_advised(streamed, monkeypatch):
+    assert outlook(streamed).by_encoding() == {}
+    monkeypatch.setattr(DECODING, lambda *_: streamed.report().weight_bytes)
+    assert outlook(streamed, compute_seconds=3).by_encoding()["lossless"].seconds == pytest.approx(3 + 1.7, 0.05)
+
+
+def test_a_forecast_that_may_be_far_off_is_not_trusted(streamed, kernels):
+    assert outlook(streamed, step_seconds=1).with_vram(GIB).is_trusted
+    assert not outlook(streamed, step_seconds=1.3).with_vram(GIB).is_trusted  # The step is not understood.
+    quick = outlook(streamed, compute_seconds=0.001, step_seconds=1)
+    assert not quick.with_vram(GIB).is_trusted
+    assert quick.by_encoding()["int4"] == (quick.forecasts.python_seconds, False)
+    run = {"step_seconds": 2, "disk_bytes_per_step": GIB}
+    assert not outlook(streamed, waiting_seconds_per_step=1.9, **run).with_vram(GIB).is_trusted
+    disk = outlook(streamed, compute_seconds=0.8, waiting_seconds_per_step=1.2, **run)
+    assert disk.with_vram(GIB).is_trusted
+    assert not outlook(streamed, waiting_seconds_per_step=1, **run).with_vram(GIB).is_trusted
+    assert not disk.with_locked_ram(disk.point().streamed_bytes // 2).is_trusted  # The two may overlap, or not.
+
+
+def test_a_runs_times_are_told_apart_and_taken_once(monkeypatch):
+    delay_copies(monkeypatch, torch.device("cpu"), 0.01)
+    insight = after_a_run(steps=3)._insight
+    times = insight.take_times()
+    assert (times.steps, insight.take_times()) == (3, None)
+    assert min(times.loading_seconds, times.waiting_seconds) > 0.01
+    assert times.loading_seconds + times.waiting_seconds < times.stepping_seconds < times.ended - times.started
 
 
 def test_only_the_bytes_that_do_not_fit_in_ram_are_as_slow_as_the_disk(streamed):
     disk = outlook(streamed, step_seconds=10, staged_bytes_per_step=4 * MIB, disk_bytes_per_step=2 * MIB)
-    assert (verdict(disk).startswith("Bound by the disk: "), link_advice(disk)) == (True, "")
+    assert (disk.limit, link_advice(disk), remedy(disk, lockable_bytes=GIB)) == (Limit.DISK, "", None)
     assert disk.point().seconds == pytest.approx(10)
     assert disk.point(more_bytes=MIB).seconds == pytest.approx(5, 0.3)
     assert disk.point(more_bytes=3 * MIB) == outlook(streamed).point(more_bytes=3 * MIB)
@@ -219,10 +262,10 @@ def test_a_run_that_hardly_waits_makes_no_forecast_for_its_line(caplog):
 def test_the_verdict_stands_while_the_next_run_has_timed_nothing(streamed):
     run = streamed._engine.tracer.stats
     run.step_seconds, run.disk_bytes_per_step = 1000, 2 * MIB
-    before = verdict(streamed._insight.outlook())
+    before = streamed._insight.outlook()
     with streamed.run():
-        assert verdict(streamed._insight.outlook()) == before
-    assert "disk" in before
+        assert streamed._insight.outlook() == before
+    assert before.limit is Limit.DISK
 
 
 def test_layers_are_listed_in_running_order_with_their_place(mapped, device):
@@ -244,7 +287,7 @@ def test_layers_are_listed_in_running_order_with_their_place(mapped, device):
 def test_8_bit_is_advised_where_compute_is_the_limit_and_the_card_has_it(streamed, monkeypatch):
     assert outlook(streamed, compute_seconds=3).seconds_in_eight_bits() is None
     monkeypatch.setattr("spillway.offload_core.insight.outlook.multiplies_faster_in_eight_bits", lambda _: True)
-    advice = verdict(outlook(streamed, compute_seconds=3))
-    assert re.fullmatch(r"Bound by compute: expect a step of 1\.8\d s with compute = 8-bit, which changes .*", advice)
-    assert "8-bit" not in verdict(link := outlook(streamed))
+    advised = remedy(outlook(streamed, compute_seconds=3, step_seconds=3))
+    assert advised == ("compute", "8-bit", (pytest.approx(1.85, 0.03), False), True)
+    assert remedy(link := outlook(streamed)) is None
     assert link.seconds_in_eight_bits() < 0.55 * link.point().seconds

@@ -1,0 +1,50 @@
+"""The last finished job that ran a model on Spillway, as the panel shows it."""
+
+from typing import Any
+
+from ..comfyui.running.model import offloaded_models
+from .jobs import JobRecord, Run
+from .recorder import Recorder
+from .verdict import verdict_on
+
+
+def last_job(server: Any, recorder: Recorder, may_take_all: bool) -> dict[str, Any] | None:
+    jobs = [*recorder.jobs]
+    for job in reversed(jobs):
+        if (job.runs or job.refusal) and (span := _span_of(server, job)):
+            started, ended = span
+            later = {run.model_id for each in jobs[jobs.index(job) + 1 :] for run in each.runs}
+            own = {run.model_id for run in job.runs} - later
+            models = {model.id: model for model in offloaded_models() if model.id in own and not model.is_running}
+            cause, advice = verdict_on(job, ended - started, models, may_take_all)
+            return {
+                "id": job.id,
+                "workflow": recorder.outcomes.workflow_of(job.id),
+                "seconds": ended - started,
+                "runs": [_row(run, started) for run in sorted(job.runs, key=lambda run: run.times.started)],
+                "runs_left_out": job.runs_left_out,
+                "cause": cause,
+                "advice": advice.text,
+                "change": advice.change,
+            }
+    return None
+
+
+def _span_of(server: Any, job: JobRecord) -> tuple[float, float] | None:
+    """None while it runs, and once the history has been cleared."""
+    status = server.prompt_queue.get_history(job.id, map_function=lambda entry: entry["status"]).get(job.id)
+    moments = [details["timestamp"] / 1000 for _, details in status["messages"]] if status else []
+    return (min(moments), max(moments)) if moments else None
+
+
+def _row(run: Run, job_started: float) -> dict[str, Any]:
+    started = max(job_started, run.times.started)
+    return {
+        "model": run.model_id,
+        "name": run.report.name,
+        "kind": run.kind.value,
+        "start": started - job_started,
+        "seconds": run.times.ended - started,
+        "disk_bytes": run.times.disk_bytes,
+        **run.phases._asdict(),
+    }

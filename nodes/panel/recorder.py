@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any
 
 from ...offload_core.facade import BudgetTooSmallError, format_size
-from ..comfyui.running.graph import Prompt
+from ..comfyui.job_queue import running_job
 from ..comfyui.running.model import OffloadedModel, offloaded_models
 from .jobs import JobRecord, Refusal, Run
 from .outcomes import Outcomes
@@ -50,14 +50,12 @@ class Recorder:
             self._show(job, model, supply, text, blamed=supply.budget_node)
 
     def _job_and_supply(self, model: OffloadedModel) -> tuple[JobRecord, Supply] | None:
-        running, _ = self._server.prompt_queue.get_current_queue_volatile()
-        if not running:
+        if (running := running_job(self._server)) is None:
             return None
-        job_id: str = running[0][1]
-        prompt: Prompt = running[0][2]
+        job_id, prompt, node_id = running
         if not self.jobs or self.jobs[-1].id != job_id:
             self.jobs.append(JobRecord(job_id, self._server.client_id, has_stock_models(prompt)))
-        return self.jobs[-1], Supply.of(prompt, self._server.last_node_id, model.kind, model.name)
+        return self.jobs[-1], Supply.of(prompt, node_id, model.kind, model.name)
 
     def _show(
         self, job: JobRecord, model: OffloadedModel, supply: Supply, text: str, blamed: str | None = None

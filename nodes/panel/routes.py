@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from ...offload_core.facade import CACHE_VARIABLE, CacheBusyError, cache_listing
+from ..comfyui.job_queue import has_jobs, unfinished_jobs_of
 from ..comfyui.running.model import offloaded_models
 from ..comfyui.running.runs import after_each_failure, after_each_run
 from ..comfyui.settings import Memory
@@ -56,8 +57,7 @@ async def claim_jobs(server: Any, recorder: Recorder, request: web.Request) -> w
     client_id, workflow = await _field(request, "client_id", str), await _field(request, "workflow", str)
     if len(workflow) > _LONGEST_WORKFLOW_NAME:
         raise web.HTTPBadRequest(text=f"workflow may have {_LONGEST_WORKFLOW_NAME} characters at most.")
-    running, queued = server.prompt_queue.get_current_queue_volatile()
-    job_ids = [job[1] for job in (*running, *queued) if job[3].get("client_id") == client_id]
+    job_ids = unfinished_jobs_of(server, client_id)
     job_ids += [job.id for job in [*recorder.jobs] if job.client_id == client_id]
     recorder.outcomes.claim(client_id, workflow, job_ids)
     return web.json_response({})
@@ -66,7 +66,7 @@ async def claim_jobs(server: Any, recorder: Recorder, request: web.Request) -> w
 async def run_doctor(server: Any, preferences: Preferences, request: web.Request) -> web.Response:
     folder = preferences.shown()["cache_folder_in_use"]
     try:
-        report = await asyncio.to_thread(doctors_report, folder, server.prompt_queue.get_tasks_remaining)
+        report = await asyncio.to_thread(doctors_report, folder, functools.partial(has_jobs, server))
     except DoctorError as error:
         raise web.HTTPConflict(text=str(error)) from None
     return web.json_response({"report": report})
@@ -95,7 +95,7 @@ async def change_setting(server: Any, preferences: Preferences, request: web.Req
     value = await _field(request, "value", bool if name == "all_models" else str)
     if name == "cache_folder" and not _is_from_this_computer(request):
         raise web.HTTPForbidden(text=f"Choose the folder on the computer that runs ComfyUI, or set {CACHE_VARIABLE}.")
-    if name == "cache_folder" and server.prompt_queue.get_tasks_remaining():
+    if name == "cache_folder" and has_jobs(server):
         raise web.HTTPConflict(text="A job may be writing to the cache. Change its folder once the queue is empty.")
     try:
         await asyncio.to_thread(preferences.change, name, value)

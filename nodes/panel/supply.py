@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ..comfyui.all_models.wiring import NODE_ID
+from ..comfyui.choices import ALL_MODELS_NODE
 from ..comfyui.origin import Kind
 from ..comfyui.running.graph import Prompt, links_of, names_file, suppliers
 from ..comfyui.running.job import uses_in
@@ -33,7 +33,7 @@ class Supply(NamedTuple):
         nodes = {
             each: Supplier(class_type, _values_of(prompt, each), each in overridden)
             for each, class_type in found.items()
-            if class_type != NODE_ID
+            if class_type != ALL_MODELS_NODE
         }
         loaders = [use.loader for use in uses_in(prompt) if use.kind is kind and node_id in use.readers]
         loaders = [each for each in loaders if names_file(prompt[each], model_name)] or loaders

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from ..comfyui.job_queue import start_and_end_of
 from ..comfyui.running.model import offloaded_models
-from .jobs import JobRecord, Run
+from .jobs import Run
 from .recorder import Recorder
 from .verdict import verdict_on
 
@@ -11,7 +12,7 @@ from .verdict import verdict_on
 def last_job(server: Any, recorder: Recorder, may_take_all: bool) -> dict[str, Any] | None:
     jobs = [*recorder.jobs]
     for job in reversed(jobs):
-        if (job.runs or job.refusal) and (span := _span_of(server, job)):
+        if (job.runs or job.refusal) and (span := start_and_end_of(server, job.id)):
             started, ended = span
             later = {run.model_id for each in jobs[jobs.index(job) + 1 :] for run in each.runs}
             own = {run.model_id for run in job.runs} - later
@@ -28,13 +29,6 @@ def last_job(server: Any, recorder: Recorder, may_take_all: bool) -> dict[str, A
                 "change": advice.change,
             }
     return None
-
-
-def _span_of(server: Any, job: JobRecord) -> tuple[float, float] | None:
-    """None while it runs, and once the history has been cleared."""
-    status = server.prompt_queue.get_history(job.id, map_function=lambda entry: entry["status"]).get(job.id)
-    moments = [details["timestamp"] / 1000 for _, details in status["messages"]] if status else []
-    return (min(moments), max(moments)) if moments else None
 
 
 def _row(run: Run, job_started: float) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """ComfyUI's real server in a child process on loopback, with the pack installed as users install it."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -25,7 +26,7 @@ Answer = TypeVar("Answer")
 
 _ODD_NAME = "ComfyUI-Spillway 0.1"  # The pack's folder may have any name.
 _LONGEST_JOB_SECONDS = 3600
-_LONGEST_WAIT_SECONDS = 300  # Under pytest's limit, so that a hang is reported with the server's log.
+_LONGEST_WAIT_SECONDS = 540  # Under pytest's limit, so that a hang is reported with the server's log.
 _EMPTY_JOB: Workflow = {
     "latent": {"class_type": "EmptyLatentImage", "inputs": {"width": 16, "height": 16, "batch_size": 1}},
     "save": {"class_type": "SaveLatent", "inputs": {"samples": ["latent", 0], "filename_prefix": "empty"}},
@@ -48,9 +49,11 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         command = [sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
         command += ["--base-directory", str(base_directory), "--database-url", "sqlite:///:memory:"]
+        command += [*device_flags(), *flags]
+        variables = os.environ | {"PYTHONIOENCODING": "utf-8"}  # Windows would write the log in its local code page.
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, *device_flags(), *flags], cwd=comfyui_path(), stdout=log, stderr=subprocess.STDOUT
+                command, cwd=comfyui_path(), env=variables, stdout=log, stderr=subprocess.STDOUT
             )
 
     def __enter__(self) -> "Server":

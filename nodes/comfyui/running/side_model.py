@@ -42,7 +42,7 @@ class SideForward(Override):
 
 
 def end_with_its_node(patcher: Any, *_: Any) -> None:
-    """A callback for loading. Some nodes call a model's parts, and never its forward."""
+    """A callback for loading. Some nodes call a model's parts, and never its forward, as after `prepare_decode`."""
     if (offloaded := held_model(patcher.model)) is not None and not offloaded.is_running:
         add_progress_handler(_AtEndOfNode(offloaded))
 

@@ -161,6 +161,7 @@ def served(running_server, models):
 def run(server, job):
     """The picture, its metadata, the job as the history has it, and the nodes that were cached."""
     body = {"prompt": job, "extra_data": {"extra_pnginfo": {"workflow": {"nodes": ["as made"]}}}}
+    body["client_id"] = "tests"  # Without one, older versions leave cached outputs out of the history.
     picture = server.result(job_id := server.request("/prompt", body)["prompt_id"])
     record = server.request(f"/history/{job_id}")[job_id]
     with PIL.Image.open(server.base_directory / "output" / record["outputs"]["save"]["images"][0]["filename"]) as file:
@@ -185,7 +186,7 @@ def test_the_switch_changes_neither_the_picture_nor_what_is_saved_and_the_cache_
     ran = {each["name"]: each["private_ram_bytes"] for each in status["models"] if each["steps"]}
     names = {SERVED_FLUX, "all vae.safetensors", "all upscaler.safetensors"}
     assert ran == dict.fromkeys(names - {each["name"] for each in status["left_to_comfyui"]}, 0)
-    assert len(ran) == 3 or server.request("/system_stats")["system"]["comfyui_version"] == "0.20.1"
+    assert len(ran) == 3
     assert run(server, job).cached >= job.keys()
 
     budgeted = run(server, with_settings(job, ["lora", 0], vram="10 MB" if DEVICE.type == "cpu" else "100 MB"))

@@ -11,7 +11,7 @@ import nodes
 import pytest
 import safetensors.torch
 import torch
-from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
+from comfy.quant_ops import QuantizedTensor
 from comfy_support import (
     CLIP_LAYER,
     DEVICE,
@@ -30,7 +30,8 @@ from comfy_support import (
 )
 from core_support import count_copies
 
-from spillway.nodes.comfyui.loading.loaders import clip_type_named, clip_types, load_clip_with_offload
+from spillway.nodes.comfyui.choices import clip_types
+from spillway.nodes.comfyui.loading.loaders import clip_type_named, load_clip_with_offload
 from spillway.nodes.comfyui.running.patcher import SpillwayPatcher
 from spillway.offload_core import BudgetTooSmallError, CheckpointError
 from spillway.offload_core.files.checkpoint import open_checkpoint
@@ -99,8 +100,6 @@ def test_the_token_table_never_crosses_the_link(models, expected, monkeypatch):
 
 @pytest.mark.parametrize("quant_format", ["float8_e4m3fn", "int8_tensorwise"])
 def test_a_quantized_encoder_with_a_quantized_table(models, quant_format):
-    if "int8_tensorwise" not in QUANT_ALGOS:
-        pytest.skip("this ComfyUI has no quantized tables")
     weights = checkpoints.random_weights(qwen_shapes(), torch.bfloat16)
     quantized = checkpoints.quantized(weights, quant_format, lambda name, shape: len(shape) == 2)
     stock, ours = both_qwens(models.write(f"qwen-{quant_format}", quantized))
@@ -193,8 +192,6 @@ def test_clip_skip_and_settings_survive_a_clone(models):
 
 def test_a_copy_for_another_device_runs_on_its_own_engine(models):
     ours = load_our_clip(models.clip())
-    if not hasattr(ours.patcher, "deepclone_multigpu"):
-        pytest.skip("this ComfyUI has no Select CLIP Device")
     elsewhere = ours.clone()
     elsewhere.patcher = ours.patcher.deepclone_multigpu(torch.device("cpu", 0))  # As that node does for a second GPU.
     assert torch.equal(encode(elsewhere), encode(load_our_clip(models.clip(), device=torch.device("cpu"))))
@@ -235,6 +232,7 @@ def table_counts_as_huge(monkeypatch):
     monkeypatch.setattr(oversized, "SMALLEST_OVERSIZED", 16384 * 1024 * 2)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("table_counts_as_huge")
 def test_a_table_that_exceeds_the_budget_generates_from_ram(models):
     stock, ours = both_qwens(models.write("qwen", checkpoints.random_weights(qwen_shapes(), torch.bfloat16)))
@@ -257,7 +255,10 @@ def test_a_table_that_exceeds_the_budget_generates_from_ram(models):
 def test_linears_that_exceed_the_budget_are_read_from_ram_unless_a_lora_changes_them(models, monkeypatch, stored_as):
     monkeypatch.setattr(oversized, "SMALLEST_OVERSIZED", 1024 * WIDTH * 2)
     monkeypatch.setattr(oversized, "_VALUES_CAST_AT_ONCE", 1000)
-    ours, stock = load_our_clip(models.clip(stored_as)), encode(load_stock_clip(models.clip(stored_as)))
+    plain = load_stock_clip(models.clip(stored_as))
+    with torch.inference_mode():
+        plain.cond_stage_model.requires_grad_(True)  # As LTX-2's projection is left.
+    stock, ours = encode(plain), with_budget(plain)
     too_little = with_budget(ours, vram=report(at_residency(ours, 0)).minimum_bytes - 1)
     on_device = report(ours).weight_bytes
     assert torch.equal(encode(too_little), stock)
@@ -269,6 +270,7 @@ def test_linears_that_exceed_the_budget_are_read_from_ram_unless_a_lora_changes_
     assert report(ours).weight_bytes == on_device
 
 
+@pytest.mark.thorough
 def test_no_float32_copy_is_counted_for_an_output_layer_that_runs_in_bf16(models, monkeypatch):
     monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda *args, **kwargs: True)
     stock, ours = both_qwens(models.write("qwen", checkpoints.random_weights(qwen_shapes(), torch.bfloat16)))

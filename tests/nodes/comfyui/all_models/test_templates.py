@@ -19,8 +19,8 @@ from comfy_support import DEVICE, server_with_its_own_cache
 from page_support import PACK, ComfyPage, launch
 from playwright.sync_api import sync_playwright
 
-from spillway.nodes.comfyui.all_models.wiring import NODE_ID, with_all_models
-from spillway.nodes.comfyui.origin import MODEL_TYPES
+from spillway.nodes.comfyui.all_models.wiring import with_all_models
+from spillway.nodes.comfyui.choices import ALL_MODELS_NODE, MODEL_TYPES
 from spillway.nodes.comfyui.running.graph import links_of, output_types, type_of
 from spillway.nodes.definitions.all_models import AllModels
 from spillway.offload_core.base.sizes import GIB
@@ -97,7 +97,7 @@ def as_queued(server):
 @pytest.fixture(scope="module")
 def all_nodes():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(nodes, "NODE_CLASS_MAPPINGS", {**nodes.NODE_CLASS_MAPPINGS, NODE_ID: AllModels})
+        patch.setattr(nodes, "NODE_CLASS_MAPPINGS", {**nodes.NODE_CLASS_MAPPINGS, ALL_MODELS_NODE: AllModels})
         in_thread(nodes.init_builtin_extra_nodes())
         yield
 

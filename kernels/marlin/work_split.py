@@ -35,7 +35,7 @@ class Block(NamedTuple):
     def shared_bytes(self, packed_as: Format) -> int:
         groups = max(1, self.depth // packed_as.group_size) if packed_as.group_size else 1
         stage = 2 * self.rows * self.depth + self.outputs * (self.depth * packed_as.bits // 8 + 2 * groups)
-        stage = padded(stage, 1024 if self.in_groups else 16)
+        stage = padded(stage + 8, 1024) if self.in_groups else padded(stage, 16)  # With a barrier.
         return self.teams * max(self.stages * stage, 4 * self.rows * (self.outputs + 4))
 
 

@@ -67,7 +67,7 @@ def _stage(expected: Expected, running: Engine) -> Stage:
             nbytes,
             0,
             passes,
-            beside_bytes=running.placement.allowance.keep_free,
+            beside_bytes=_taken_from_pool(running, running.placement.allowance.keep_free),
             priority=Priority.normal,
         )
     needs, allowance, host = engine.placement.needs, engine.placement.allowance, engine.host
@@ -83,11 +83,17 @@ def _stage(expected: Expected, running: Engine) -> Stage:
         ),
         passes=passes,
         streaming_bytes=min(needs.fixed_bytes + ring_bytes, needs.most_bytes),
-        beside_bytes=allowance.beside_weights,
+        beside_bytes=_taken_from_pool(engine, allowance.beside_weights),
         vram_cap=allowance.cap,
         lock_cap=host.share.budget.resolve(host.share.total_bytes),
         priority=host.priority,
     )
+
+
+def _taken_from_pool(engine: Engine, beside_bytes: int) -> int:
+    """A limit on the device is one on weights, so what lies beside them may fit above it."""
+    capacity = engine.arbiter.capacity()
+    return engine.arbiter.pool(capacity, 0) - engine.arbiter.pool(capacity, beside_bytes)
 
 
 def _apply(planned: Sequence[tuple[Engine, Stage, Share]], area: int) -> None:

@@ -1,6 +1,6 @@
 """Chooses where each streamed weight waits between steps: in locked RAM, in the page cache or on disk."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -34,3 +34,11 @@ def choose_tiers(weights: Sequence[Streamed], lockable_bytes: int, ram_bytes: in
         else:
             tiers.append(Tier.DISK)
     return tiers
+
+
+def ram_taken(weights: Iterable[Streamed], tiers: Iterable[Tier]) -> int:
+    return sum(
+        (weight.locked_bytes or 0) if tier is Tier.LOCKED else weight.file_bytes
+        for weight, tier in zip(weights, tiers, strict=True)
+        if tier is not Tier.DISK
+    )

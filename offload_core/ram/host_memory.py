@@ -17,7 +17,7 @@ from ..backends.base import Event, Piece, Transfer
 from ..base.layout import Layout
 from ..base.priority import Priority
 from ..base.system_ram import anonymous_pages
-from ..planner.tiers import Streamed, Tier, choose_tiers
+from ..planner.tiers import Streamed, Tier, choose_tiers, ram_taken
 from ..weights.source import Source
 from ..weights.weight import Weight
 from . import pressure, read_ahead
@@ -303,6 +303,7 @@ class HostMemory:
             wanted = {*streamed, *traffic.order}
             others = [each for each, tier in tiers.items() if tier is Tier.DISK and each in wanted]
             lockable_bytes -= sum(locked_size(each) for each, tier in tiers.items() if tier is Tier.LOCKED)
+            passing_bytes += max(0, kept_bytes) - ram_taken(sizes.values(), tiers.values())  # Too little for a weight.
             chosen = choose_tiers([sizes[each] for each in others], lockable_bytes, passing_bytes)
             tiers.update(zip(others, chosen, strict=True))
         return tiers

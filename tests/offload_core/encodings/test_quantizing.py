@@ -84,11 +84,11 @@ def test_it_equals_marlin_linears_at_any_budget_and_release_undoes_it(device, bi
 @needs_gpu
 def test_quantizing_and_decoding_take_no_more_than_the_budget_counts():
     model = stack(2048, depth=2)
-    x = torch.randn(1024, 2048, device="cuda").bfloat16()
+    x = torch.randn(MOST_FUSED_ROWS + 1, 2048, device="cuda").bfloat16()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with offload(model, "cuda", weights="int4") as handle:
-        scratch = model.blocks[0].up.weight.scratch_bytes(x.device)
+        scratch = handle._engine.placement.needs.scratch_bytes
         assert 0 < torch.cuda.max_memory_allocated() - before <= scratch < handle.report().minimum_bytes
         model.blocks[0].up(x)
         torch.cuda.reset_peak_memory_stats()

@@ -43,5 +43,5 @@ def test_it_gives_the_plain_modules_result_at_any_size_and_after_a_cancel(device
         assert torch.equal(compiled(tokens), twin(tokens))
     assert any(".layer." in str(node.target) for each in graphs for node in each.graph.nodes)
     with torch.no_grad():
-        assert torch.equal(compiled(tokens), twin(tokens))
+        assert torch.equal(compiled(tokens.cpu()), twin.cpu()(tokens.cpu()))
     torch.compiler.reset()

@@ -8,7 +8,7 @@
 #include "tiles.cuh"
 #if IN_GROUPS
 #include "warp_groups.cuh"
-static_assert(DEPTH == 64 && STRIPS == 1 && TEAMS == 1 && WARPS % 4 == 0 && ROWS % 8 == 0 && STAGES >= 3, "");
+static_assert(DEPTH == 64 && STRIPS == 1 && WARPS % 4 == 0 && ROWS % 8 == 0 && STAGES >= 3, "");
 #endif
 
 constexpr int TEAM_THREADS = 32 * WARPS, THREADS = TEAMS * TEAM_THREADS;
@@ -40,9 +40,6 @@ struct __align__(IN_GROUPS ? 1024 : 16) Stage {
   uint4 x[ROWS][ROW_CHUNKS];
   uint4 codes[WARPS][STRIPS][STEP_TILES][32];
   u32 scales[WARPS][STRIPS][STEP_GROUPS][STRIP / 2];
-#if IN_GROUPS
-  SplitBarrier barrier;  // The first stage's is used.
-#endif
 };
 
 typedef float Sums[STRIPS][ROW_TILES][4];
@@ -126,55 +123,29 @@ struct Pipeline {
 
 #if IN_GROUPS
   // The group reads x in its true order, so a lane needs one pair from each of four lanes' eight weights.
-  // A run is decoded while the one before it is multiplied. `meanwhile` is called once all earlier ones are done.
-  template <int INPUT, typename Action>
-  INLINE void multiply(const Stage& stage, Sums& sums, Action meanwhile) const {
+  // A run is decoded while the one before it is multiplied.
+  INLINE void multiply(const Stage& stage, Sums& sums) const {
     const int pair = lane % 4;
-    const u32 both_scales = stage.scales[warp][0][group_of(INPUT)][lane / 4];
-    u32 words[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint4& codes = stage.codes[warp][0][INPUT / TILE_INPUTS][place_of_codes(lane / 4 * 4 + i / 2)];
-      words[i] = ((const u32*)&codes)[word_of(INPUT % TILE_INPUTS / RUN, i % 2, pair)];
+    for (int input = 0; input < DEPTH; input += RUN) {
+      const u32 both_scales = stage.scales[warp][0][group_of(input)][lane / 4];
+      u32 words[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const uint4& codes = stage.codes[warp][0][input / TILE_INPUTS][place_of_codes(lane / 4 * 4 + i / 2)];
+        words[i] = ((const u32*)&codes)[word_of(input % TILE_INPUTS / RUN, i % 2, pair)];
+      }
+      wait_for_group_products<1>();
+      Pair weights[2][4];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) weights[i / 4][i % 4] = decode_pair(words[i], pair, scale_for(both_scales, i % 2));
+#pragma unroll
+      for (int i = 0; i < 8; ++i) asm volatile("" : "+r"(weights[i / 4][i % 4]));  // All are ready before the fence.
+      show_registers_to_group();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) start_group_product(sums[0], weights[i], describe_rows(stage.x, input / 8 + 2 * i));
+      commit_group_products();
     }
-    wait_for_group_products<1>();
-    meanwhile();
-    Pair weights[2][4];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) weights[i / 4][i % 4] = decode_pair(words[i], pair, scale_for(both_scales, i % 2));
-#pragma unroll
-    for (int i = 0; i < 8; ++i) asm volatile("" : "+r"(weights[i / 4][i % 4]));  // All are ready before the fence.
-    show_registers_to_group();
-#pragma unroll
-    for (int i = 0; i < 2; ++i) start_group_product(sums[0], weights[i], describe_rows(stage.x, INPUT / 8 + 2 * i));
-    commit_group_products();
-  }
-
-  // Warps arrive half a step before they wait. In lockstep all would decode at once, and leave the tensor cores idle.
-  INLINE void run(const u16* x, int rows, int inputs, Sums& sums) const {
-    Stage* stages = (Stage*)shared_memory();
-    SplitBarrier& barrier = stages->barrier;
-#pragma unroll
-    for (int step = 0; step < STEPS_AHEAD; ++step) fetch(stages[step], step, x, rows, inputs);
-    hold(sums[0]);
-    wait_for_copies<STEPS_AHEAD - 1>();
-    barrier.open(WARPS);
-#pragma unroll 1
-    for (int step = 0, oldest = 0, vacant = STEPS_AHEAD; step < steps; ++step) {
-      show_copies_to_group();
-      fetch(stages[vacant], step + STEPS_AHEAD, x, rows, inputs);
-      multiply<0>(stages[oldest], sums, [] {});
-      multiply<RUN>(stages[oldest], sums, [&] {
-        wait_for_copies<STEPS_AHEAD - 1>();
-        barrier.arrive();
-      });
-      vacant = vacant == STAGES - 1 ? 0 : vacant + 1;
-      oldest = oldest == STAGES - 1 ? 0 : oldest + 1;
-      barrier.wait(step);
-    }
-    wait_for_group_products<0>();
-    hold(sums[0]);
-    barrier.close();
   }
 #else
   // Any order of the inputs gives the same sum. In this one a lane's eight are neighbours, and are one load of x.
@@ -210,23 +181,34 @@ struct Pipeline {
       }
     }
   }
+#endif
 
   INLINE void run(const u16* x, int rows, int inputs, Sums& sums) const {
     Stage* stages = (Stage*)shared_memory() + team * STAGES;
 #pragma unroll
     for (int step = 0; step < STEPS_AHEAD; ++step) fetch(stages[step], step, x, rows, inputs);
+#if IN_GROUPS
+    hold(sums[0]);
+#pragma unroll 1
+#endif
     for (int step = 0, oldest = 0, vacant = STEPS_AHEAD; step < steps; ++step) {
       wait_for_copies<STEPS_AHEAD - 1>();
+#if IN_GROUPS
+      show_copies_to_group();
+#endif
       if (WARPS == 1) __syncwarp(); else meet_at<TEAM_THREADS>(1 + team);
       fetch(stages[vacant], step + STEPS_AHEAD, x, rows, inputs);
       multiply(stages[oldest], sums);
-      vacant = oldest;
+      vacant = IN_GROUPS ? (vacant == STAGES - 1 ? 0 : vacant + 1) : oldest;
       oldest = oldest == STAGES - 1 ? 0 : oldest + 1;
     }
+#if IN_GROUPS
+    wait_for_group_products<0>();
+    hold(sums[0]);
+#endif
     // racecheck loses track of a block whose teams pass unequal numbers of barriers. This costs about 1%.
     if (WARPS > 1 && is_shorter) meet_at<TEAM_THREADS>(1 + team);
   }
-#endif
 
   INLINE void publish(const Sums& sums, TeamSums* team_sums) const {
 #pragma unroll
@@ -274,58 +256,36 @@ struct Quad {
   }
 };
 
-#if __CUDA_ARCH__ >= 900
-// Each block sums some of the rows. A load from another block is slow, so a thread has those of several rows under way.
-template <int SPLITS>
-INLINE void sum_cluster(const Arguments& arguments, const Quad& quad, int first_row, int rows, int live_rows) {
-  constexpr int AT_ONCE = IN_GROUPS ? MOST_SPLITS / SPLITS * 2 : 1;
-  const TeamSums& sums = *(TeamSums*)shared_memory();
-  const int column = threadIdx.x % QUADS * 4, apart = THREADS / QUADS * gridDim.x;
-  for (int first = blockIdx.x + threadIdx.x / QUADS * gridDim.x; first < rows; first += AT_ONCE * apart) {
-    float4 parts[AT_ONCE][SPLITS];
-#pragma unroll
-    for (int i = 0; i < AT_ONCE * SPLITS; ++i) {
-      const int row = first + i / SPLITS * apart, split = i % SPLITS;
-      if (split < gridDim.x && row < rows) parts[i / SPLITS][split] = load_from_block((float4*)&sums[row][column], split);
-    }
-#pragma unroll
-    for (int i = 0; i < AT_ONCE && first + i * apart < rows; ++i) {
-#pragma unroll
-      for (int split = 1; split < SPLITS; ++split) {
-        if (split < gridDim.x) add(parts[i][0], parts[i][split]);
-      }
-      quad.store(arguments, first_row + first + i * apart, parts[i][0], first + i * apart < live_rows);
-    }
-  }
-}
-#endif
-
 INLINE void sum_and_store(const Arguments& arguments, const Quad& quad, int first_row, int live_rows) {
   TeamSums* team_sums = (TeamSums*)shared_memory();
   const int rows = min(ROWS, arguments.rows - first_row), column = threadIdx.x % QUADS * 4;
-  const bool is_cluster = gridDim.x > 1 && !arguments.shares;
-  const int own_rows = TEAMS == 1 && is_cluster ? 0 : rows;
-#if IN_GROUPS
-#pragma unroll 4
-#endif
-  for (int row = threadIdx.x / QUADS; row < own_rows; row += THREADS / QUADS) {
+  for (int row = threadIdx.x / QUADS; row < rows; row += THREADS / QUADS) {
     float4 total = (float4&)team_sums[0][row][column];
 #pragma unroll
     for (int team = 1; team < TEAMS; ++team) add(total, (float4&)team_sums[team][row][column]);
     if (gridDim.x == 1) {
       quad.store(arguments, first_row + row, total, row < live_rows);
-    } else if (TEAMS > 1 && is_cluster) {
+    } else if (!arguments.shares) {
       (float4&)team_sums[0][row][column] = total;
     } else if (quad.first < arguments.outputs) {
       *quad.share(arguments, blockIdx.x, first_row + row) = total;
     }
   }
 #if __CUDA_ARCH__ >= 900
-  if (!is_cluster) return;
+  if (gridDim.x == 1 || arguments.shares) return;
   meet_cluster();
-  if (IN_GROUPS && gridDim.x == 2) sum_cluster<2>(arguments, quad, first_row, rows, live_rows);
-  else if (IN_GROUPS && gridDim.x <= 4) sum_cluster<4>(arguments, quad, first_row, rows, live_rows);
-  else sum_cluster<MOST_SPLITS>(arguments, quad, first_row, rows, live_rows);
+  for (int row = blockIdx.x + threadIdx.x / QUADS * gridDim.x; row < rows; row += THREADS / QUADS * gridDim.x) {
+    float4 parts[MOST_SPLITS];
+#pragma unroll
+    for (int split = 0; split < MOST_SPLITS; ++split) {
+      if (split < gridDim.x) parts[split] = load_from_block((float4*)&team_sums[0][row][column], split);
+    }
+#pragma unroll
+    for (int split = 1; split < MOST_SPLITS; ++split) {
+      if (split < gridDim.x) add(parts[0], parts[split]);
+    }
+    quad.store(arguments, first_row + row, parts[0], row < live_rows);
+  }
   meet_cluster_without_fence();  // A block's shared memory must outlast its readers.
 #endif
 }

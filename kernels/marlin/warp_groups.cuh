@@ -31,29 +31,3 @@ INLINE void start_group_product(float (&sums)[ROWS / 8][4], const Pair (&weights
 
 // Keeps the compiler from moving a use of the sums across the wait for them.
 INLINE void hold(float (&sums)[ROWS / 8][4]) { asm volatile("" : SUM_OPERANDS::"memory"); }
-
-// A barrier of the whole block, at which a warp arrives, goes on working, and waits later.
-struct SplitBarrier {
-  u64 state;
-
-  INLINE void open(int warps) {
-    if (threadIdx.x == 0) asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(warps) : "memory");
-    __syncthreads();
-  }
-
-  INLINE void arrive() {
-    __syncwarp();
-    asm volatile("{ .reg .pred first; setp.eq.b32 first, %1, 0; @first mbarrier.arrive.shared.b64 _, [%0]; }"
-                 ::"r"(shared_address(this)), "r"(threadIdx.x % 32) : "memory");
-  }
-
-  INLINE void wait(int round) {
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
-                 ::"r"(shared_address(this)), "r"(round & 1) : "memory");
-  }
-
-  INLINE void close() {
-    __syncthreads();
-    if (threadIdx.x == 0) asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-};

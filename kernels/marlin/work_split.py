@@ -35,8 +35,10 @@ class Block(NamedTuple):
     def shared_bytes(self, packed_as: Format) -> int:
         groups = max(1, self.depth // packed_as.group_size) if packed_as.group_size else 1
         stage = 2 * self.rows * self.depth + self.outputs * (self.depth * packed_as.bits // 8 + 2 * groups)
-        stage = padded(stage + 8, 1024) if self.in_groups else padded(stage, 16)  # With a barrier.
-        return self.teams * max(self.stages * stage, 4 * self.rows * (self.outputs + 4))
+        stage = padded(stage, 1024 if self.in_groups else 16)
+        # Were there room for two, a cluster's blocks would share multiprocessors and leave others idle.
+        alone = (LARGEST_HOPPER_SHARED_BYTES // 2 + 1024) * self.in_groups
+        return self.teams * max(self.stages * stage, 4 * self.rows * (self.outputs + 4), alone)
 
 
 class WorkSplit(NamedTuple):
@@ -67,7 +69,7 @@ BLOCKS = (
     *(Block(rows, 2, 4, 1, 64, 4) for rows in (96, 112, 128)),
 )
 # For Hopper: warps, and the most rows whose sums then fit in the registers.
-_GROUPED_WARPS = {4: 256, 8: 256, 12: 208, 16: 144}
+_GROUPED_WARPS = {8: 256, 12: 208}
 _FEWEST_GROUPED_ROWS, _GROUPED_ROWS_APART, _GROUPED_STAGES = 49, 16, 6
 _SPLITS = (2, 3, 4, 6, MOST_SPLITS)
 _MOST_WAVES_OF_SPLITS = 3
@@ -75,6 +77,8 @@ _MOST_WAVES_OF_SPLITS = 3
 _MULTIPLY_TILE, _LOAD_TILE, _COPY_ROW = 0.146, 0.292, 0.007
 _STEP, _SUM_TILE, _SUM_SPLITS = 8.3, 111, 4460
 _WARPS_TO_HIDE_LATENCY = 12
+_GROUP_STEP, _GROUP_DECODE, _GROUP_MULTIPLY = 110, 18, 0.23
+_GROUP_START, _GROUP_STORE, _GROUP_SUM_SPLITS = 1300, 1.6, 1.2
 _REACHED_BY_LARGE_CLUSTERS = 7 / 8  # A cluster lies within one group of multiprocessors, so some are left over.
 
 
@@ -130,10 +134,10 @@ def _cost(choice: WorkSplit, rows: int, outputs: int, inputs: int, multiprocesso
 
 
 def _grouped_cost(choice: WorkSplit, rows: int, outputs: int, inputs: int, multiprocessors: int) -> float:
+    """In nanoseconds."""
     block, splits = choice
     reached = multiprocessors * (_REACHED_BY_LARGE_CLUSTERS if splits > 2 else 1)
-    waves = math.ceil(splits * math.prod(block.parts(rows, outputs)) / reached)
-    step = math.hypot(block.rows * block.warps / 2, 250 + 20 * block.warps)
-    return waves * (
-        math.ceil(inputs / block.depth / splits) * step + 3000 + block.rows * block.warps * (1 + (splits > 1))
-    )
+    waves, area = math.ceil(splits * math.prod(block.parts(rows, outputs)) / reached), block.rows * block.warps
+    step = _GROUP_STEP + _GROUP_DECODE * block.warps + _GROUP_MULTIPLY * area
+    ends = _GROUP_START + area * (_GROUP_STORE + _GROUP_SUM_SPLITS * (splits > 1))
+    return waves * (math.ceil(inputs / block.depth / splits) * step + ends)

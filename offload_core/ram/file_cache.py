@@ -23,14 +23,20 @@ class FileCache:
         uncached, coming = {source for source, tier in tiers.items() if tier is Tier.DISK}, set(sent)
         # A resident that happens to be cached is loaded from there first.
         uncached -= {each for each in (uncached & coming).difference(streamed) if _is_cached(each)}
-        stale, self._dropped = [*uncached - self._dropped], uncached
+        # The system reads on past a weight's end, so what follows one must be taken out again afterwards.
+        will_read = any(each not in self._cached for each in coming - uncached)
+        stale, self._dropped = [*uncached - self._dropped], set() if will_read else uncached
         self._cached |= coming
         self._cached -= {*stale, *coming & uncached}
         return uncached, stale
 
     def readings(self, tiers: Mapping[Source, Tier]) -> list[read_ahead.Reading]:
         lacking = (source for source, tier in tiers.items() if tier is not Tier.DISK and source not in self._cached)
-        return [read_ahead.of_source(source, self._cached.add) for source in lacking]
+        return [read_ahead.of_source(source, self._note_read) for source in lacking]
+
+    def _note_read(self, source: Source) -> None:
+        self._cached.add(source)
+        self._dropped = set()
 
 
 def drop_from_cache(sources: Iterable[Source]) -> None:

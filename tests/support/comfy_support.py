@@ -101,9 +101,9 @@ def load_ours(path, weights="as stored"):
         return load_with_offload(str(path), weights=weights)
 
 
-def load_stock_clip(path, config=SMALL_CLIP):
+def load_stock_clip(path, config=SMALL_CLIP, **options):
     with torch.inference_mode():
-        return comfy.sd.load_clip([str(path)], model_options={"model_config": dict(config)})
+        return comfy.sd.load_clip([str(path)], model_options={"model_config": dict(config)}, **options)
 
 
 def load_our_clip(path, **settings):

@@ -14,6 +14,15 @@ from .low_rank import low_rank_terms
 _FLOAT32_TEMPORARIES = 3
 
 
+def every_hook_patch(patcher: Any) -> dict[str, list[Any]]:
+    """As if all of a run's hooks were on at once."""
+    joined: dict[str, list[Any]] = {}
+    for patches in patcher.hook_patches.values():
+        for key, own in patches.items():
+            joined.setdefault(key, []).extend(own)
+    return joined
+
+
 def with_hooks(key: str, stored: torch.Tensor, recipe: Recipe, hook_patches: Sequence[Any]) -> Recipe:
     """`recipe` is that of a plain tensor, and leaves it in its own type."""
     terms = low_rank_terms(hook_patches, stored.shape) if stored.dim() == 2 else None

@@ -265,7 +265,7 @@ def _casts_to_its_input(op: Any) -> bool:
 
 def _multiplies_quantized(op: Any) -> bool:
     if isinstance(op, comfy.ops.fp8_ops.Linear):
-        return True
+        return not (op.weight_function or op.bias_function)
     is_decoded = getattr(op, "_full_precision_mm", False) or getattr(op, "comfy_force_cast_weights", False)
     return getattr(op, "layout_type", None) is not None and not (is_decoded or op.weight_function or op.bias_function)
 

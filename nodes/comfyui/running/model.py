@@ -29,6 +29,7 @@ from ....offload_core.facade import (
 from .. import flags
 from ..gguf.borrowing import Borrowed
 from ..origin import Kind, Origin
+from ..patches.hooks import every_hook_patch
 from ..patches.int8 import shorten_int8_layers
 from ..patches.quantized import one_scale, rows_of_quantized
 from ..patches.recipes import RecipeBook
@@ -201,13 +202,11 @@ class OffloadedModel(NotCopied):
         self.after_use = settings.after_use
         self._use_patches(patcher)
         patcher.model.current_weight_patches_uuid = self._claim
-        ask_for = None if self.neighbours is None else self.neighbours.free_vram
-        budget = flags.within_flags(settings.budget, self.controls.least_bytes)
-        if budget.vram == AUTO and self.share_bytes is not None and self.share_bytes < self.controls.most_bytes:
-            budget = dataclasses.replace(budget, vram=Size(max(self.share_bytes, self.controls.least_bytes)))
-        self.controls.load(
-            budget, settings.priority, flags.reserved_vram(), ask_for, job_around(self, offloaded_models())
-        )
+        self.use_hooks(patcher, every_hook_patch(patcher))  # The budget must hold them, though they come on later.
+        try:
+            self._take_settings(settings)
+        finally:
+            self.use_hooks(patcher, {})
 
     def rest(self) -> None:
         """Between runs, other nodes see the plain module's weights, whatever patches the last run had."""
@@ -227,6 +226,15 @@ class OffloadedModel(NotCopied):
             hooked = self._book.for_hooks(self.controls.stored(), patches, wrappers, _by_plain_name(hook_patches))
             self.controls.set_recipes(self._recipes | hooked)
             self._is_hooked = bool(hook_patches)
+
+    def _take_settings(self, settings: Settings) -> None:
+        ask_for = None if self.neighbours is None else self.neighbours.free_vram
+        budget = flags.within_flags(settings.budget, self.controls.least_bytes)
+        if budget.vram == AUTO and self.share_bytes is not None and self.share_bytes < self.controls.most_bytes:
+            budget = dataclasses.replace(budget, vram=Size(max(self.share_bytes, self.controls.least_bytes)))
+        self.controls.load(
+            budget, settings.priority, flags.reserved_vram(), ask_for, job_around(self, offloaded_models())
+        )
 
     def _use_patches(self, patcher: Any) -> None:
         compute_dtype = self.origin.compute_dtype or patcher.model.get_dtype_inference()

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import comfy.ops
 import comfy.utils
 import torch
 
@@ -91,7 +92,9 @@ class OpSwitches:
             op.comfy_force_cast_weights = patcher.force_cast_weights and not self._dynamic
             op.weight_function = list(patcher.weight_wrapper_patches.get(f"{name}.weight", ()))
             op.bias_function = list(patcher.weight_wrapper_patches.get(f"{name}.bias", ()))
-            self._set_format(op, stored.get(f"{name}.weight"))
+            self._set_format(op, weight := stored.get(f"{name}.weight"))
+            if self._dynamic and not patcher.hook_patches and _becomes_fp8_on_arrival(op, weight):
+                op.bias_function.append(_unchanged)  # Any function turns its fp8 product off.
             for function in op.weight_function + op.bias_function:
                 if hasattr(function, "move_to"):
                     function.move_to(device=patcher.load_device)
@@ -120,6 +123,17 @@ class OpSwitches:
         if op not in self._before:
             switches = {key: vars(op)[key] for key in _SWITCHES if key in vars(op)}
             self._before[op] = switches | {key: vars(op).pop(key) for key in _HANDLES_ON_OPS if key in vars(op)}
+
+
+def _becomes_fp8_on_arrival(op: torch.nn.Module, weight: Stored | None) -> bool:
+    """With dynamic VRAM, stock's layer sees only the file's type, and so does not multiply in fp8."""
+    if weight is None or isinstance(weight.tensor, EncodedWeight) or not isinstance(op, comfy.ops.fp8_ops.Linear):
+        return False
+    return weight.tensor.dtype != torch.float8_e4m3fn
+
+
+def _unchanged(bias: torch.Tensor) -> torch.Tensor:
+    return bias
 
 
 class StateWithoutHandles(PlainState):

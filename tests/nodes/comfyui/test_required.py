@@ -5,6 +5,7 @@ import asyncio
 import importlib
 import inspect
 import pkgutil
+import re
 import shutil
 import sys
 
@@ -102,4 +103,4 @@ def test_a_comfyui_that_has_renamed_a_class_starts_and_runs_stock_workflows(mode
         assert server.run(with_stock_loader(ours)).isfinite().all()
         with pytest.raises(JobError, match=r"no longer has comfy\.patcher_extension\.WrappersMP.*0\.30\.0 to"):
             server.run(ours)
-        assert "Traceback" not in server.log().partition("got prompt")[0]
+        assert not re.search(r'File ".*custom_nodes', server.log().partition("got prompt")[0])

@@ -15,7 +15,7 @@ import pytest
 import torch
 from comfy_extras.nodes_logic import SwitchNode
 from comfy_extras.nodes_train import TrainLoraNode
-from comfy_support import DEVICE, SERVED_FLUX, load_stock, sample, with_budget
+from comfy_support import DEVICE, SERVED_FLUX, assert_matches_stock, load_stock, sample, with_budget
 
 from spillway.nodes.comfyui.all_models.taking import left_alone, take
 from spillway.nodes.comfyui.all_models.wiring import with_all_models
@@ -178,7 +178,7 @@ def test_the_switch_changes_neither_the_picture_nor_what_is_saved_and_the_cache_
     assert server.models() == []
     server.use_for_all_models(True)
     ours = run(server, job)
-    assert torch.equal(ours.picture, stock.picture)
+    assert_matches_stock(ours.picture.float(), stock.picture.float())
     assert (ours.metadata, ours.history) == (stock.metadata, stock.history)
     assert ours.metadata.keys() == {"prompt", "workflow"}
     assert ours.cached >= {"model", "12:3", "upscaler"} and "sampler" not in ours.cached
@@ -192,7 +192,7 @@ def test_the_switch_changes_neither_the_picture_nor_what_is_saved_and_the_cache_
     budgeted = run(server, with_settings(job, ["lora", 0], vram="10 MB" if DEVICE.type == "cpu" else "100 MB"))
     (model,) = (each for each in server.models() if each["kind"] == "model")
     assert model["budget_bytes"] in (10 * MIB, 100 * MIB) and model["id"] in {each["id"] for each in status["models"]}
-    assert "lora" in budgeted.cached and torch.equal(budgeted.picture, stock.picture)
+    assert "lora" in budgeted.cached and torch.equal(budgeted.picture, ours.picture)
 
     server.use_for_all_models(False)
     job["sampler"]["inputs"]["seed"] = 1

@@ -216,7 +216,7 @@ def test_a_lora_and_the_peers_own_encoder_under_a_budget(models):
     assert not torch.equal(expected := encode(peer), plain)
     assert torch.equal(encode(own), expected)
     assert torch.equal(encode(at_residency(budgeted := with_budget(peer), 0)), expected)
-    assert report(budgeted).streamed_bytes_per_step > 0
+    assert report(budgeted).steps == 1
     assert torch.equal(encode(peer), expected)
 
 

@@ -32,6 +32,7 @@ def products(monkeypatch, shared_cache):
     """Gets the width of each 8-bit product. The picture's 25 rows count as many, and the prompt's 8 do not."""
     widths, quantized = [], eight_bit.EightBitProduct._weight
     monkeypatch.setattr(eight_bit, "FEWEST_ROWS", 17)
+    monkeypatch.setenv(eight_bit.PRODUCT_VARIABLE, "int8")  # On any card.
     monkeypatch.setattr(
         eight_bit.EightBitProduct, "_weight", lambda *given: widths.append(given[3]) or quantized(*given)
     )
@@ -115,6 +116,8 @@ def test_an_adapter_keeps_its_effect_and_the_8_bit_product(models, products, ada
 
 
 def test_a_write_acts_whether_it_comes_before_or_after_converting(models):
+    """The engine has the module either way: with dynamic VRAM, a write to stock's own weights ends the process."""
+
     def written(first):
         model = in_eight_bits(stock := load_stock(models.flux()))
         first(model)
@@ -122,7 +125,7 @@ def test_a_write_acts_whether_it_comes_before_or_after_converting(models):
             stock.model.get_submodule(LAYER).weight.mul_(-8)
         return run(model), served_weight(model, LAYER).clone()
 
-    assert all(map(torch.equal, written(run), written(lambda _: None)))
+    assert all(map(torch.equal, written(run), written(lambda model: model.offloaded)))
 
 
 @pytest.mark.parametrize("weights", ["lossless", "int4"])

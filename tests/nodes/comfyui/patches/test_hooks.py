@@ -21,6 +21,8 @@ from comfy_support import (
     with_lora,
 )
 
+from spillway.offload_core import BudgetTooSmallError
+
 
 def fading(hooks):
     keyframes = comfy.hooks.HookKeyframeGroup()
@@ -59,8 +61,11 @@ def model_as_lora(models):
 @pytest.mark.parametrize(("hooked", "stored_as"), [(scheduled, "bf16"), (masked, "bf16"), (model_as_lora, "fp8")])
 def test_they_equal_stock_over_an_ordinary_lora_and_leave_nothing_behind(models, hooked, stored_as):
     stock, ours = (with_lora(load(models.flux(stored_as)), models.lora()) for load in (load_stock, load_ours))
-    expected, plain = sample(stock, condition=hooked(models)), sample(ours := at_residency(ours, 0.5))
+    expected, plain = sample(stock, condition=hooked(models)), sample(ours)
     assert not torch.equal(expected, plain)
+    with pytest.raises(BudgetTooSmallError) as refusal:
+        sample(with_budget(ours, vram="1 MB"), condition=hooked(models))
+    ours = with_budget(ours, vram=refusal.value.minimum_bytes)
     assert torch.equal(sample(ours, condition=hooked(models)), expected)
     assert report(ours).peak_vram_bytes <= report(ours).budget_bytes
     assert torch.equal(sample(ours), plain)
@@ -89,6 +94,10 @@ def test_on_a_text_encoder(models, by_schedule):
             tokens = clip.tokenize("a quiet weir")
             return [result for each in (hooked, clip) for result, _ in each.encode_from_tokens_scheduled(tokens)]
 
-    ours, expected = results(load_our_clip(models.clip())), results(load_stock_clip(models.clip()))
+    # With dynamic VRAM, stock puts the hooks on a second copy of the encoder, and runs the first.
+    ours, expected = (
+        results(load_our_clip(models.clip())),
+        results(load_stock_clip(models.clip(), disable_dynamic=True)),
+    )
     assert len(ours) == len({each.sum().item() for each in ours}) == 2 + by_schedule
     assert all(map(torch.equal, ours, expected))

@@ -104,7 +104,7 @@ def test_a_model_is_saved_with_its_lora_as_stock_saves_it(models, tmp_path, stor
         return {key: raw_bytes(value) for key, value in state.items()}
 
     stock, ours = (
-        load_stock(models.flux(stored_as)),
+        load_stock(models.flux(stored_as), disable_dynamic=stored_as != "bf16"),  # With it, stock cannot save int8.
         at_residency(with_lora(load_ours(models.flux(stored_as)), models.lora()), 0.5),
     )
     sample(ours, steps=1)

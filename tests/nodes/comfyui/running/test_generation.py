@@ -95,7 +95,8 @@ def test_what_stock_replays_as_graphs_is_left_to_it_while_it_fits_and_nothing_is
     path = models.write("one-layer-qwen", checkpoints.random_weights(shapes, torch.bfloat16))
     with torch.inference_mode():
         stock = comfy.sd.load_clip([str(path)], model_options={"qwen3_06b_model_config": QWEN})
-        plain, expected, encoded = text(stock), text(patched(stock)), patched(stock).encode_from_tokens(TOKENS)
+        # With dynamic VRAM, stock rounds a patched weight after its first use, so one clone does both.
+        plain, expected, encoded = text(stock), text(same := patched(stock)), same.encode_from_tokens(TOKENS)
         assert plain != expected
         ours, module = patched(with_budget(stock)), stock.cond_stage_model
         assert text(with_priority(ours, priority="high")) == expected and held_model(module)

@@ -56,7 +56,8 @@ def test_an_encoder_displaces_nothing_and_has_no_claim_once_its_result_is_cached
         with executing(prompt, job_id, "sampler"):
             assert torch.equal(sample(model), expected[1])
     assert kept > 0.8 * before > 0
-    assert report(clip).streamed_bytes_per_step > 0.8 * report(clip).weight_bytes
+    if clip.patcher.load_device.type == "cpu":  # On a GPU, so small an encoder takes less than a ring would.
+        assert report(clip).streamed_bytes_per_step > 0.8 * report(clip).weight_bytes
     controls = model.offloaded.controls, clip.patcher.offloaded.controls
     assert [dict(told[-1].models)[each] for each in controls] == [3, 1]
     with executing(prompt, "third", "sampler"):

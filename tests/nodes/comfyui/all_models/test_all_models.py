@@ -15,7 +15,7 @@ import pytest
 import torch
 from comfy_extras.nodes_logic import SwitchNode
 from comfy_extras.nodes_train import TrainLoraNode
-from comfy_support import DEVICE, SERVED_FLUX, assert_matches_stock, load_stock, sample, with_budget
+from comfy_support import DEVICE, SERVED_FLUX, load_stock, sample, stock_has_one_arithmetic, with_budget
 
 from spillway.nodes.comfyui.all_models.taking import left_alone, take
 from spillway.nodes.comfyui.all_models.wiring import with_all_models
@@ -172,13 +172,15 @@ def run(server, job):
 
 def test_the_switch_changes_neither_the_picture_nor_what_is_saved_and_the_cache_works(served):
     server, job = served.server, served.job
+    if not stock_has_one_arithmetic():
+        job["lora"]["inputs"]["strength_model"] = 0.0
     if DEVICE.type == "cuda":
         server.run(job | {"text": node("RandomConditioning", model=["model", 0], seed=1, tokens=512)})  # For Hopper.
     stock = run(server, job)
     assert server.models() == []
     server.use_for_all_models(True)
     ours = run(server, job)
-    assert_matches_stock(ours.picture.float(), stock.picture.float())
+    assert torch.equal(ours.picture, stock.picture)
     assert (ours.metadata, ours.history) == (stock.metadata, stock.history)
     assert ours.metadata.keys() == {"prompt", "workflow"}
     assert ours.cached >= {"model", "12:3", "upscaler"} and "sampler" not in ours.cached

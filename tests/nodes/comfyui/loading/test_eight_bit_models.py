@@ -106,7 +106,8 @@ def test_a_quantized_model_from_another_loader_is_given_back(models, products, l
 
 @pytest.mark.parametrize(("adapter", "stored_as"), [("lora", "bf16"), ("lokr", "bf16"), ("loha", "float8_e4m3fn")])
 def test_an_adapter_keeps_its_effect_and_the_8_bit_product(models, products, adapter, stored_as):
-    model, lora = in_eight_bits(load_stock(models.flux(stored_as))), tensors(LAYER, ADAPTERS[adapter], 0.3)
+    scale = 0.5 if adapter == "loha" else 0.3  # It has four factors, and its effect must stand out from bf16's noise.
+    model, lora = in_eight_bits(load_stock(models.flux(stored_as))), tensors(LAYER, ADAPTERS[adapter], scale)
     plain, count = run(model), len(products)
     result = run(patched := with_lora(model, lora))
     assert len(products) == 2 * count

@@ -9,7 +9,6 @@ from comfy_support import (
     ADAPTERS,
     CLIP_LAYER,
     LAYER,
-    at_residency,
     load_our_clip,
     load_ours,
     load_stock,

@@ -28,6 +28,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=DEV / "benchmark", help="for the models, about 80 GiB")
     parser.add_argument("--mixed-jobs", type=int, default=200)
     parser.add_argument("--stand-in", action="store_true", help="compute on 16 multiprocessors")
+    parser.add_argument("--alone", action="store_true", help="with little RAM, leave out stock's slow jobs")
     parser.add_argument("--disable-dynamic-vram", action="store_true", help="start every server with this flag")
     parser.add_argument("--small", action="store_true", help="tiny models, to try the benchmark itself on any machine")
     options = parser.parse_args()
@@ -55,8 +56,8 @@ def main() -> None:
     print(card.name if card else "CPU", *(["on the stand-in"] if options.stand_in else []), *flags, sep=", ")
     leave_free = card.leave_free if card else lambda _: None
     runs = {
-        "32-gib": lambda: switch_jobs.little_ram(setup, "flux", 32, leave_free),
-        "16-gib": lambda: switch_jobs.little_ram(setup, "flux-scaled-fp8", 16, leave_free),
+        "32-gib": lambda: switch_jobs.little_ram(setup, "flux", 32, leave_free, options.alone),
+        "16-gib": lambda: switch_jobs.little_ram(setup, "flux-scaled-fp8", 16, leave_free, options.alone),
         "experts-in-turn": lambda: switch_jobs.experts_in_turn(setup),
         "generating": lambda: switch_jobs.generating(setup),
         "prompts": lambda: job_cases.prompts(setup),

@@ -1,5 +1,6 @@
 """MarlinLinear beside cuBLAS in bf16, torch's int4 kernel and, if it is installed, humming-kernels."""
 
+import argparse
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,8 +20,14 @@ FEW_ROWS_SHAPES = [(5120, 3584 // split) for split in (1, 2, 4, 8)] + [(3072, 18
 FLUX_SHAPES = [(3072, 3072), (3072, 9216), (3072, 12288), (12288, 3072), (3072, 21504), (15360, 3072)]
 WAN_SHAPES = [(5120, 5120), (5120, 13824), (13824, 5120)]
 FEW_ROWS = (1, 2, 4, 8, 16, 32, 64)
-MIDDLE_ROWS = (64, 65, 80, 81, 128, 129, 192, 193, 256, 512, 1024, 2048, 4096)
+# In pairs where the choice of blocks may change.
+MIDDLE_ROWS = (1, 16, 17, 32, 33, 48, 49, 64, 65, 128, 129, 192, 193, 256, 257, 384, 385, 512, 1024, 1025, 2048)
 MANY_ROWS = (4096, 4608, 16384, 32760)
+OVER_BF16 = {
+    "middle": (FLUX_SHAPES[::2] + FLUX_SHAPES[3:4], MIDDLE_ROWS),
+    "many": (FLUX_SHAPES + WAN_SHAPES, MANY_ROWS),
+}
+TABLES = ["few", *OVER_BF16]
 PEERS: dict[str, Callable[[torch.Tensor], list[peers.Product]]] = {
     "As on sm_8x": peers.ours_as_before_hopper,
     "cuBLAS bf16": peers.dense,
@@ -67,15 +74,16 @@ def require_close(result: torch.Tensor, exact: torch.Tensor) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=TABLES, default=TABLES, help="which tables to print")
+    chosen = parser.parse_args().rows
     if not torch.cuda.is_available():
         sys.exit("The benchmark needs a CUDA GPU.")
     print(f"{torch.cuda.get_device_name()}. Microseconds a call; in brackets, how many times Spillway's time.")
-    header = ["Layer", "Rows", "Spillway int4", "GB/s", "TFLOPS", *PEERS]
-    print(f"\n{table(header, few_rows())}", flush=True)
-    for shapes, row_counts in (
-        (FLUX_SHAPES[::2] + FLUX_SHAPES[3:4], MIDDLE_ROWS),
-        (FLUX_SHAPES + WAN_SHAPES, MANY_ROWS),
-    ):
+    if "few" in chosen:
+        header = ["Layer", "Rows", "Spillway int4", "GB/s", "TFLOPS", *PEERS]
+        print(f"\n{table(header, few_rows())}", flush=True)
+    for shapes, row_counts in (OVER_BF16[name] for name in chosen if name in OVER_BF16):
         print(f"\n{table(['Layer', 'Weights', *map(str, row_counts)], over_bf16(shapes, row_counts))}", flush=True)
 
 

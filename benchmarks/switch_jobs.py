@@ -38,21 +38,22 @@ class _Outcome(NamedTuple):
         return statistics.mean(self.seconds[_WARM_UP_JOBS:])
 
 
-def little_ram(setup: Setup, model: str, gib: int, leave_free: Callable[[int | None], None]) -> str:
+def little_ram(setup: Setup, model: str, gib: int, leave_free: Callable[[int | None], None], alone: bool) -> str:
     """The job's compute is its time with everything in VRAM, where it also shows what the switch costs."""
-    jobs, files = _flux_jobs(setup, model)
+    (jobs, files), stock = _flux_jobs(setup, model), () if alone else (DEFAULT, FAST_DISK)
     with _machine(setup, gib * GIB):
-        outcomes = {name: _run(setup, name, jobs, files) for name in (DEFAULT, FAST_DISK, SWITCH)}
+        outcomes = {name: _run(setup, name, jobs, files) for name in (*stock, SWITCH)}
         disk_rate = read_bytes_per_second(files[0], cached=False)
     leave_free(None)
-    fitting = {name: _run(setup, name, jobs, []) for name in (DEFAULT, SWITCH)}
+    fitting = {name: _run(setup, name, jobs, []) for name in ((DEFAULT,) if alone else (DEFAULT, SWITCH))}
     compute_seconds = fitting[DEFAULT].steady_seconds
 
     def busy(outcome: _Outcome) -> list[str]:
         shares = compute_seconds, outcome.read_bytes / disk_rate
         return [f"{outcome.read_bytes / GIB:.1f}", *(f"{each / outcome.steady_seconds:.0%}" for each in shares)]
 
-    short = _table(f"{model}, {gib} GiB of RAM", outcomes, ["GiB read", "GPU busy", "Disk busy"], busy)
+    header = ["GiB read", "GPU busy", "Disk busy"]
+    short = _table(f"{model}, {gib} GiB of RAM", outcomes, header, busy, outcomes.get(DEFAULT, fitting[DEFAULT]))
     return f"{short}\n\nThe disk reads {disk_rate / 1e9:.1f} GB/s.\n\n{_table(f'{model}, all in VRAM', fitting)}"
 
 
@@ -140,15 +141,16 @@ def _table(
     outcomes: dict[str, _Outcome],
     header: Sequence[str] = (),
     cells: Callable[[_Outcome], list[str]] = lambda _: [],
+    default: _Outcome | None = None,
 ) -> str:
-    best_stock = min(each.steady_seconds for name, each in outcomes.items() if name != SWITCH)
+    best_stock = min((each.steady_seconds for name, each in outcomes.items() if name != SWITCH), default=None)
     rows = [
         [
             name,
             ", ".join(f"{seconds:.2f}" for seconds in each.seconds),
-            f"{best_stock / each.steady_seconds:.2f} x",
+            f"{best_stock / each.steady_seconds:.2f} x" if best_stock else "",
             *cells(each),
-            "yes" if each.results == outcomes[DEFAULT].results else "NO",
+            "yes" if each.results == (default or outcomes[DEFAULT]).results else "NO",
         ]
         for name, each in outcomes.items()
     ]

@@ -68,4 +68,5 @@ def link_advice(outlook: Outlook | None) -> str:
         for name, (seconds, is_trusted) in outlook.by_encoding().items()
         if name in ("lossless", "int8") and now >= _SMALLEST_GAIN * seconds
     ]
-    return ". The link is the limit" + (f"; expect weights = {', or '.join(estimates)}" if estimates else "")
+    limit = "The link" if outlook.limit is Limit.LINK else "RAM"  # Too little of it is locked for the link's rate.
+    return f". {limit} is the limit" + (f"; expect weights = {', or '.join(estimates)}" if estimates else "")

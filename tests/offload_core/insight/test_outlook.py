@@ -110,6 +110,7 @@ def test_each_limit_has_its_remedy(streamed, kernels):
     short_of_ram = outlook(streamed, step_seconds=4, waiting_seconds_per_step=3.9, **staged)
     assert remedy(short_of_ram, lockable_bytes=GIB)[:3] == ("ram", "auto", (pytest.approx(1, 0.05), True))
     assert remedy(short_of_ram, may_convert=False, lockable_bytes=0) is None
+    assert link_advice(short_of_ram).startswith(". RAM is the limit")
 
 
 def test_decoding_is_counted_and_an_encoding_without_kernels_is_not_advised(streamed, monkeypatch):

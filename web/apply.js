@@ -1,7 +1,7 @@
 // Makes an advised change in the graph.
 import { app } from "../../scripts/app.js";
 import { BUDGET_NODE } from "./blame.js";
-import { isLinked, nodesAlong } from "./workflows.js";
+import { isLinked, nodesAlong } from "./graph.js";
 
 const GAP = 30;
 

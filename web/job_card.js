@@ -4,7 +4,7 @@ import { swatch } from "./bars.js";
 import { button, element, Part } from "./dom.js";
 import { kindName, size, time } from "./format.js";
 import { changeSetting } from "./settings.js";
-import { activeWorkflowKey, onChangeOfWorkflow } from "./workflows.js";
+import { activeWorkflow, nameOf, onChangeOfWorkflow } from "./workflows.js";
 
 const PHASES = ["reading", "waiting", "computing"];
 
@@ -69,9 +69,9 @@ export class JobCard {
   }
 
   #obstacle() {
-    const { change, workflow } = this.#job;
+    const { change, workflows } = this.#job;
     if (!change || change.setting === "all_models") return "";
-    return workflow === activeWorkflowKey() ? obstacleTo(change) : "That job came from another workflow.";
+    return workflows.includes(nameOf(activeWorkflow())) ? obstacleTo(change) : "That job came from another workflow.";
   }
 
   #makeChange() {

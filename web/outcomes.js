@@ -1,8 +1,8 @@
 // A line on each of our nodes that says what its model's latest run did. The server keeps them.
 import { api } from "../../scripts/api.js";
 import { element, Part } from "./dom.js";
-import { post } from "./server.js";
-import { activeWorkflowKey, isLinked, nodesAlong, onChangeOfWorkflow } from "./workflows.js";
+import { isLinked, nodesAlong } from "./graph.js";
+import { activeWorkflow, linesOf, onChangeOfWorkflow } from "./workflows.js";
 
 const LINE_HEIGHT = 16;
 const MARGIN = 4;
@@ -37,7 +37,7 @@ function hasChanged(node, values) {
 
 function draw() {
   const byNode = new Map();
-  for (const line of known.workflow === activeWorkflowKey() ? known.lines : []) {
+  for (const line of known.workflow === activeWorkflow() ? known.lines : []) {
     const nodes = nodesAlong(line.node);
     const node = nodes.at(-1);
     if (node?.comfyClass !== line.class_type) continue;
@@ -55,14 +55,14 @@ function draw() {
 }
 
 export async function refreshOutcomes() {
-  const [workflow, request] = [activeWorkflowKey(), ++requests];
+  const [workflow, request] = [activeWorkflow(), ++requests];
   clearTimeout(nextLook);
   draw();
-  const answer = await post("outcomes/list", { workflow }).catch(console.warn);
-  if (!answer || request !== requests) return;
-  known = { workflow, lines: answer.lines };
+  const lines = await linesOf(workflow);
+  if (!lines || request !== requests) return;
+  known = { workflow, lines };
   draw();
-  if (!document.hidden && answer.lines.some((line) => line.is_held)) {
+  if (!document.hidden && lines.some((line) => line.is_held)) {
     nextLook = setTimeout(refreshOutcomes, MS_BETWEEN_LOOKS);
   }
 }

@@ -9,6 +9,7 @@ import { ModelCard } from "./model_card.js";
 import { refreshOutcomes } from "./outcomes.js";
 import { post } from "./server.js";
 import { followSettings, refreshSettings, settingRow } from "./settings.js";
+import { onChangeOfWorkflow } from "./workflows.js";
 
 const SERVER_IS_GONE = "The server is gone. The panel comes back when it does.";
 
@@ -71,6 +72,7 @@ export class Panel {
     // The first message on a new socket, and so also after the server has restarted.
     api.addEventListener("feature_flags", () => this.#watch());
     document.addEventListener("visibilitychange", () => this.#watch());
+    onChangeOfWorkflow(() => this.#watch()); // The last job's workflow may have a new name.
     // The frontend does not call `destroy` when one custom tab gives way to another.
     new IntersectionObserver((entries) => {
       this.#isOnScreen = entries.at(-1).isIntersecting;

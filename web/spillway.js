@@ -2,10 +2,11 @@
 import { app } from "../../scripts/app.js";
 import { blameTheBudget } from "./blame.js";
 import { element } from "./dom.js";
+import { giveGraphAnId } from "./graph.js";
 import { addOutcome, followOutcomes, refreshOutcomes } from "./outcomes.js";
 import { Panel } from "./panel.js";
 import { dialogSettings } from "./settings.js";
-import { claimQueuedJobs } from "./workflows.js";
+import { claimQueuedJobs, followNames } from "./workflows.js";
 
 blameTheBudget(); // Now, so that it hears of an error before ComfyUI does.
 
@@ -15,6 +16,7 @@ app.registerExtension({
 
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("spillway.css", import.meta.url) }));
+    followNames();
     followOutcomes();
     claimQueuedJobs(refreshOutcomes);
     const panel = new Panel();
@@ -29,6 +31,8 @@ app.registerExtension({
   },
 
   nodeCreated(node) {
-    if (node.comfyClass?.startsWith("Spillway")) addOutcome(node);
+    if (!node.comfyClass?.startsWith("Spillway")) return;
+    giveGraphAnId(); // The lines of an unsaved workflow are kept by it.
+    addOutcome(node);
   },
 });

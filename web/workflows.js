@@ -1,4 +1,4 @@
-// Ties jobs to the workflows that queued them.
+// Ties jobs to the workflows that queued them, by a name that the server is told of whenever it changes.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { post } from "./server.js";
@@ -6,49 +6,61 @@ import { post } from "./server.js";
 // The frontend has no event for a change of tab, and loads the graph before it changes the active workflow.
 const MS_BETWEEN_LOOKS = 250;
 
-const keys = new WeakMap();
+const names = new WeakMap();
+let lastRequest = Promise.resolve();
 
-function rootGraph() {
-  return app.rootGraph ?? app.graph;
+/** One after another, so that none overtakes a change of name. Gives nothing if it fails. */
+function ask(route, body) {
+  return (lastRequest = lastRequest.then(() => post(`outcomes/${route}`, body)).catch(console.warn));
 }
 
-/** A copy may have its original's id, and a new workflow an old one's path. Saving changes both, so the first hold. */
-export function activeWorkflowKey() {
-  const workflow = app.extensionManager.workflow.activeWorkflow;
+export function activeWorkflow() {
+  return app.extensionManager.workflow.activeWorkflow;
+}
+
+/** It must be the same after a reload. Copies share an id, and unsaved workflows take each other's paths in turn. */
+export function nameOf(workflow) {
   if (!workflow) return "";
-  if (!keys.has(workflow)) keys.set(workflow, `${workflow.activeState?.id} ${workflow.path}`);
-  return keys.get(workflow);
+  const name = [api.user, workflow.path, workflow.isTemporary ? workflow.activeState?.id : "saved"].join(" ");
+  const before = names.get(workflow) ?? name;
+  names.set(workflow, name);
+  if (name !== before) ask("copy", { workflow: before, to: name, keep: false });
+  return name;
 }
 
+export async function linesOf(workflow) {
+  return (await ask("list", { workflow: nameOf(workflow) }))?.lines;
+}
+
+/** Also of its name, once the server knows that. */
 export function onChangeOfWorkflow(listener) {
-  let key;
+  let name;
   setInterval(() => {
-    if (key === activeWorkflowKey()) return;
-    key = activeWorkflowKey();
-    listener();
+    if (name === nameOf(activeWorkflow())) return;
+    name = nameOf(activeWorkflow());
+    lastRequest.then(() => listener());
   }, MS_BETWEEN_LOOKS);
 }
 
-/** In a job, a node inside subgraphs is named by its path, such as 12:5. Gives the nodes on the way, or none. */
-export function nodesAlong(path) {
-  const nodes = [];
-  for (const id of path.split(":")) {
-    const node = (nodes.length ? nodes.at(-1).subgraph : rootGraph())?.getNodeById(id);
-    if (!node) return [];
-    nodes.push(node);
-  }
-  return nodes;
-}
-
-export function isLinked(node, inputName) {
-  return node.inputs.some((input) => input.name === inputName && input.link != null);
+/** A workflow can be renamed while it is in the background or closed, and Save As goes on in a new one. */
+export function followNames() {
+  const store = app.extensionManager.workflow;
+  // An action may pass the bare object, and elsewhere we see Vue's proxy of it.
+  const nameInStore = ({ path }) => nameOf(store.getWorkflowByPath(path));
+  store.$onAction(({ name: action, args: [workflow], after }) => {
+    if (!["renameWorkflow", "saveWorkflow", "saveAs"].includes(action)) return;
+    nameInStore(workflow);
+    after((result) => {
+      const name = nameInStore(workflow);
+      if (action === "saveAs") ask("copy", { workflow: name, to: nameInStore(result), keep: true });
+    });
+  });
 }
 
 export function claimQueuedJobs(afterwards) {
   let queueing;
-  api.addEventListener("promptQueueing", () => (queueing = activeWorkflowKey())); // Older frontends lack it.
+  api.addEventListener("promptQueueing", () => (queueing = activeWorkflow())); // Older frontends lack it.
   api.addEventListener("promptQueued", () => {
-    const claim = { client_id: api.clientId, workflow: queueing ?? activeWorkflowKey() };
-    post("outcomes/claim", claim).then(afterwards, console.warn);
+    ask("claim", { client_id: api.clientId, workflow: nameOf(queueing ?? activeWorkflow()) }).then(afterwards);
   });
 }

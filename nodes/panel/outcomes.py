@@ -1,5 +1,6 @@
 """What each model's latest run did, kept by workflow and node for the lines on the canvas."""
 
+import itertools
 import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -41,30 +42,42 @@ class Outcomes:
 
     def __init__(self) -> None:
         self._lines: dict[_Key, _Line] = {}
-        self._workflows: dict[str, str] = {}  # By job.
+        self._workflows: dict[str, frozenset[str]] = {}  # By job: the one that queued it, and what that was saved as.
         self._lock = threading.Lock()
 
-    def workflow_of(self, job_id: str) -> str | None:
-        return self._workflows.get(job_id)
+    def workflows_of(self, job_id: str) -> list[str]:
+        return sorted(self._workflows.get(job_id, ()))
 
     def claim(self, client_id: str, workflow: str, job_ids: Iterable[str]) -> None:
         """The page's jobs that belong to no workflow yet, finished ones too, are this one's."""
         with self._lock:
             for job_id in job_ids:
-                self._workflows.setdefault(job_id, workflow)
-            for key in [key for key in self._lines if key.owner.client_id == client_id]:
-                line = self._lines.pop(key)
-                self._put(key._replace(owner=_Owner(self._workflows.setdefault(line.job_id, workflow))), line)
+                self._workflows.setdefault(job_id, frozenset([workflow]))
+            unclaimed = {key: self._lines.pop(key) for key in [*self._lines] if key.owner.client_id == client_id}
+            for key, line in unclaimed.items():
+                for name in self._workflows.setdefault(line.job_id, frozenset([workflow])):
+                    self._put(key._replace(owner=_Owner(name)), line)
             _drop_oldest(self._workflows, _MOST_JOBS)
+
+    def copy(self, workflow: str, to: str, keep: bool) -> None:
+        """`to` gets the workflow's lines and jobs, unfinished ones too, in place of its own. Without `keep` they move."""
+        gone = {to} if keep else {to, workflow}
+        with self._lock:
+            for job_id, names in self._workflows.items():
+                self._workflows[job_id] = (names - gone) | ({to} if workflow in names else set())
+            copies = {key: line for key, line in self._lines.items() if key.owner.workflow == workflow}
+            self._lines = {key: line for key, line in self._lines.items() if key.owner.workflow not in gone}
+            for key, line in copies.items():
+                self._put(key._replace(owner=_Owner(to)), line)
 
     def note(self, job_id: str, client_id: str, model_id: int, supply: Supply, text: str, blamed: str | None) -> None:
         """With a node to blame, `text` is an error, and for that node alone."""
         with self._lock:
-            owner = _Owner(self._workflows[job_id]) if job_id in self._workflows else _Owner(client_id=client_id)
-            for node_id, node in supply.nodes.items():
+            names = self._workflows.get(job_id)
+            owners = [_Owner(client_id=client_id)] if names is None else [_Owner(name) for name in names]
+            for owner, (node_id, node) in itertools.product(owners, supply.nodes.items()):
                 if blamed in (None, node_id):
                     self._put(_Key(owner, node_id, supply.kind), _Line(job_id, model_id, node, text, bool(blamed)))
-            _drop_oldest(self._lines, MOST_LINES)
 
     def shown(self, workflow: str) -> list[dict[str, Any]]:
         with self._lock:
@@ -89,6 +102,7 @@ class Outcomes:
     def _put(self, key: _Key, line: _Line) -> None:
         self._lines.pop(key, None)
         self._lines[key] = line
+        _drop_oldest(self._lines, MOST_LINES)
 
 
 def _wording(line: _Line, is_held: bool) -> str:

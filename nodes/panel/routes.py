@@ -54,12 +54,16 @@ async def list_outcomes(recorder: Recorder, request: web.Request) -> web.Respons
 
 
 async def claim_jobs(server: Any, recorder: Recorder, request: web.Request) -> web.Response:
-    client_id, workflow = await _field(request, "client_id", str), await _field(request, "workflow", str)
-    if len(workflow) > _LONGEST_WORKFLOW_NAME:
-        raise web.HTTPBadRequest(text=f"workflow may have {_LONGEST_WORKFLOW_NAME} characters at most.")
+    client_id, workflow = await _field(request, "client_id", str), await _workflow_name(request, "workflow")
     job_ids = unfinished_jobs_of(server, client_id)
     job_ids += [job.id for job in [*recorder.jobs] if job.client_id == client_id]
     recorder.outcomes.claim(client_id, workflow, job_ids)
+    return web.json_response({})
+
+
+async def copy_outcomes(recorder: Recorder, request: web.Request) -> web.Response:
+    workflow, to = await _workflow_name(request, "workflow"), await _workflow_name(request, "to")
+    recorder.outcomes.copy(workflow, to, await _field(request, "keep", bool))
     return web.json_response({})
 
 
@@ -116,6 +120,13 @@ async def _field(request: web.Request, name: str, kind: type[Value]) -> Value:
     return value
 
 
+async def _workflow_name(request: web.Request, field: str) -> str:
+    name = await _field(request, field, str)
+    if len(name) > _LONGEST_WORKFLOW_NAME:
+        raise web.HTTPBadRequest(text=f"{field} may have {_LONGEST_WORKFLOW_NAME} characters at most.")
+    return name
+
+
 def _is_from_this_computer(request: web.Request) -> bool:
     return request.remote is not None and ipaddress.ip_address(request.remote).is_loopback
 
@@ -128,6 +139,7 @@ def add_routes(server: Any, preferences: Preferences) -> None:
     server.routes.post("/spillway/free")(functools.partial(free, feed))
     server.routes.post("/spillway/outcomes/list")(functools.partial(list_outcomes, recorder))
     server.routes.post("/spillway/outcomes/claim")(functools.partial(claim_jobs, server, recorder))
+    server.routes.post("/spillway/outcomes/copy")(functools.partial(copy_outcomes, recorder))
     server.routes.post("/spillway/doctor")(functools.partial(run_doctor, server, preferences))
     server.routes.post("/spillway/cache/list")(list_cache)
     server.routes.post("/spillway/cache/clear")(clear_cache)

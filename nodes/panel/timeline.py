@@ -20,7 +20,7 @@ def last_job(server: Any, recorder: Recorder, may_take_all: bool) -> dict[str, A
             cause, advice = verdict_on(job, ended - started, models, may_take_all)
             return {
                 "id": job.id,
-                "workflow": recorder.outcomes.workflow_of(job.id),
+                "workflows": recorder.outcomes.workflows_of(job.id),
                 "seconds": ended - started,
                 "runs": [_row(run, started) for run in sorted(job.runs, key=lambda run: run.times.started)],
                 "runs_left_out": job.runs_left_out,

@@ -62,6 +62,22 @@ class ComfyPage:
     def set(self, setting, value):
         self.page.evaluate("([key, value]) => app.extensionManager.setting.set(key, value)", [setting, value])
 
+    def give_name(self, command, name):
+        """For a command that saves or renames the workflow."""
+        self.command(command)
+        self.page.get_by_role("dialog").get_by_role("textbox").fill(name)
+        self.page.keyboard.press("Enter")
+        self.wait_for_tab(name)
+        self.page.wait_for_function("app.extensionManager.workflow.activeWorkflow.isPersisted")
+        self.page.get_by_role("dialog").wait_for(state="hidden")
+
+    def switch_to(self, name):
+        self.page.locator(".workflow-tabs").get_by_text(name, exact=True).click()
+        self.wait_for_tab(name)
+
+    def wait_for_tab(self, name):
+        self.page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
+
     def show_panel(self, shown=True):
         if self.panel.is_visible() != shown:
             self.tab.click()

@@ -46,6 +46,10 @@ _OPEN_AS_A_WORKFLOW = """async ([job, id]) => {
     const extra = { ds: { scale: 1, offset: [0, 0] } };
     await app.loadGraphData({ ...app.graph.serialize(), id, extra }, true, true, id);
 }"""
+_RENAME = """([path, newPath]) => {
+    const store = app.extensionManager.workflow;
+    return store.renameWorkflow(store.getWorkflowByPath(path), newPath);
+}"""
 _HAS_LINES = """(patterns) => Object.entries(patterns).every(([id, pattern]) => {
     const box = app.graph.getNodeById(id)?.widgets.find((widget) => widget.name === "outcome").element;
     return box?.isConnected && new RegExp(pattern).test(box.textContent);
@@ -127,6 +131,7 @@ def test_a_first_workflow_from_the_search_box_to_the_panel_and_back_from_its_fil
     comfy.type_into(budget, "vram", vram)
 
     assert "spillway.snapshot" not in comfy.messages
+    assert page.evaluate("app.graph.id").strip("0-"), "A reload would give it another id, and lose its lines."
     comfy.show_panel()
     expect(comfy.panel.get_by_text("No model runs on Spillway yet")).to_be_visible()
     comfy.run()
@@ -157,14 +162,20 @@ def test_a_first_workflow_from_the_search_box_to_the_panel_and_back_from_its_fil
     assert (server.models()[0]["held_bytes"], server.models()[0]["locked_ram_bytes"]) == (0, 0)
     expect(page.locator(".spillway-outcome")).to_have_text([re.compile("^Freed. Ran with ")] * 3)
 
-    before = comfy.job()
-    comfy.command("Comfy.SaveWorkflowAs")
-    page.get_by_role("dialog").get_by_role("textbox").fill("first")
-    with page.expect_response(re.compile(r"userdata/workflows%2Ffirst\.json")):
-        page.keyboard.press("Enter")
+    before, freed = comfy.job(), {budget: "^Freed. Ran with "}
+    comfy.give_name("Comfy.SaveWorkflow", "draft")
+    comfy.give_name("Comfy.RenameWorkflow", "first")
+    comfy.give_name("Comfy.SaveWorkflowAs", "second")
+    expect_lines(comfy, freed)
+    comfy.command("Comfy.DuplicateWorkflow")
+    comfy.wait_for_tab("second (Copy)")
+    expect_no_lines(comfy, [budget])
     saved = server.base_directory / "user" / "default" / "workflows" / "first.json"
     assert "resident" not in saved.read_text("utf-8")
     comfy.load()
+    for name in ("first", "second"):
+        comfy.switch_to(name)
+        expect_lines(comfy, freed)
     comfy.command("Comfy.NewBlankWorkflow")
     page.wait_for_function("app.graph.nodes.length === 0")
     page.locator("#comfy-file-input").set_input_files(saved)
@@ -272,9 +283,7 @@ def test_every_example_opens_from_the_templates_and_is_accepted(comfy, server):
             assert re.search(rf"`{re.escape(name)}` in `models/\w+`, {source}", note["widgets_values"][0])
         comfy.command("Comfy.BrowseTemplates")
         comfy.page.get_by_test_id(f"template-workflow-{example.stem}").click()
-        comfy.page.wait_for_function(
-            "name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=example.stem
-        )
+        comfy.wait_for_tab(example.stem)
         job = comfy.job()
         assert {key: each["class_type"] for key, each in job.items()} == {
             str(each["id"]): each["type"] for each in nodes
@@ -294,11 +303,9 @@ def budgeted(vram="auto", keep_free="auto", ram="auto", steps=4, **slowness):
 
 
 def opening(comfy, job):
-    """As a workflow in a new tab, with our nodes in view. Returns the tab's name."""
-    name = str(uuid.uuid4())
+    """As a workflow in a new tab, with our nodes in view."""
     comfy.page.mouse.move(700, 850)  # A tab under the pointer would open its preview.
-    comfy.page.evaluate(_OPEN_AS_A_WORKFLOW, [job, name])
-    return name
+    comfy.page.evaluate(_OPEN_AS_A_WORKFLOW, [job, str(uuid.uuid4())])
 
 
 def run_to_its_end(comfy):
@@ -311,6 +318,12 @@ def run_to_its_end(comfy):
 def expect_lines(comfy, patterns):
     """By node id."""
     comfy.page.wait_for_function(_HAS_LINES, arg=patterns)
+
+
+def expect_no_lines(comfy, node_ids):
+    """Nodes start without any, so this first has the page ask the server."""
+    comfy.page.evaluate(f"async () => (await import('/extensions/{PACK}/outcomes.js')).refreshOutcomes()")
+    expect_lines(comfy, dict.fromkeys(node_ids, "^$"))
 
 
 def advice_of(comfy):
@@ -337,6 +350,8 @@ def test_a_budget_that_is_too_small_is_blamed_and_apply_mends_it_in_one_undo_ste
     comfy.command("Comfy.Undo")
     expect(error).to_be_visible()
     assert comfy.job()["6"]["inputs"]["vram"] == "0.1 MB"
+    comfy.give_name("Comfy.SaveWorkflow", "too small")
+    expect_lines(comfy, {"6": "^vram must be at least "})
     press_apply(comfy)
     assert comfy.job()["6"]["inputs"]["vram"] == least
     run_to_its_end(comfy)
@@ -354,24 +369,20 @@ def test_keep_free_is_named_when_it_leaves_too_little(comfy):
 
 @pytest.mark.thorough
 def test_lines_stay_with_their_own_workflow_and_say_when_they_no_longer_hold(comfy, server):
-    def switch_to(name):
-        page.locator(".workflow-tabs").get_by_text(name, exact=True).click()
-        page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
-
     page, ran = comfy.page, r"^[\d.]+ MB resident"
     own = {"5": ran, "6": "^Overridden by a later node$", "8": ran}
     job = budgeted(vram="1 GB", steps=1, pause=3)
     job["8"] = node("SpillwaySetVRAMBudget", **job["6"]["inputs"] | {"model": ["6", 0], "vram": "auto"})
     job["3"]["inputs"]["model"] = ["8", 0]
-    original = opening(comfy, job)
+    opening(comfy, job)
     with page.expect_response(re.compile("outcomes/claim")):
         comfy.run()
+    comfy.give_name("Comfy.SaveWorkflow", "saved while it ran")
     page.evaluate("app.loadGraphData(app.graph.serialize(), true, true, 'copy')")
     server.wait_for(lambda: server.request("/prompt")["exec_info"]["queue_remaining"] == 0)
-    with page.expect_response(re.compile("outcomes/list")):
-        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
-    expect_lines(comfy, dict.fromkeys(own, "^$"))
-    switch_to(original)
+    expect_no_lines(comfy, own)
+    page.evaluate(_RENAME, ["workflows/saved while it ran.json", "workflows/renamed behind.json"])
+    comfy.switch_to("renamed behind")
     expect_lines(comfy, own)
 
     page.evaluate("app.canvas.selectItems([app.graph.getNodeById(8)])")

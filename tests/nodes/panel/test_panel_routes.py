@@ -128,7 +128,8 @@ def test_the_cache_is_listed_and_cleared_but_for_what_is_in_use(server, workflow
 
 
 def test_the_routes_are_post_only_and_name_what_is_wrong(running_server):
-    for route in ("watch", "free", "cache/list", "cache/clear", "doctor", "outcomes/list", "outcomes/claim"):
+    outcomes = "outcomes/list", "outcomes/claim", "outcomes/copy"
+    for route in ("watch", "free", "cache/list", "cache/clear", "doctor", *outcomes):
         assert refusal(running_server, route)[0] in (404, 405)  # ComfyUI looks for a static file of that name.
     for body in ([], "text", {"memory": "ram"}, {"id": "../1", "memory": "ram"}, {"id": True, "memory": "ram"}):
         assert refusal(running_server, "free", body) == (400, "The body must be a JSON object whose id is of type int.")
@@ -164,6 +165,15 @@ def test_an_outcome_goes_to_the_nodes_that_supplied_the_model_also_when_they_are
         server.request("/spillway/outcomes/claim", {"client_id": page.client_id, "workflow": name})
     assert (nodes_of("own"), nodes_of("later")) == ({"moved", "2", "3"}, set())
     assert refusal(server, "outcomes/claim", {"client_id": page.client_id, "workflow": "w" * 1025})[0] == 400
+
+    def copy(name, to, keep):
+        server.request("/spillway/outcomes/copy", {"workflow": name, "to": to, "keep": keep})
+        return [bool(nodes_of(each)) for each in ("own", "renamed", "saved as")], page.watch()["job"]["workflows"]
+
+    assert copy("own", "renamed", keep=False) == ([False, True, False], ["renamed"])
+    assert copy("renamed", "saved as", keep=True) == ([False, True, True], ["renamed", "saved as"])
+    assert copy("never run", "renamed", keep=False) == ([False, False, True], ["saved as"])
+    assert refusal(server, "outcomes/copy", {"workflow": "own", "to": "w" * 1025, "keep": True})[0] == 400
 
 
 @pytest.mark.parametrize("setting", ["vram", "keep_free", "ram"])

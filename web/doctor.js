@@ -18,6 +18,7 @@ export function doctorSection() {
     if (run.ariaDisabled === "true") return;
     run.ariaDisabled = "true";
     state.textContent = "Checking this machine…";
+    section.scrollIntoView({ block: "nearest" }); // It is the panel's last, so what it adds is below the edge.
     try {
       report.value = (await post("doctor")).report;
       report.hidden = copy.hidden = false;
@@ -26,8 +27,12 @@ export function doctorSection() {
       state.textContent = error.message;
     }
     run.ariaDisabled = "false";
+    if (document.activeElement === run) section.scrollIntoView({ block: "nearest" });
   });
   report.hidden = copy.hidden = true;
   const buttons = element("div", { class: "spillway-buttons" }, run, copy);
-  return element("section", { class: "spillway-doctor" }, element("h3", {}, "Doctor"), buttons, state, report);
+  const hint = element("p", { class: "spillway-muted" }, "Checks that Spillway works on this machine.");
+  const parts = [element("h3", {}, "Doctor"), hint, buttons, state, report];
+  const section = element("section", { class: "spillway-doctor" }, ...parts);
+  return section;
 }

@@ -20,6 +20,7 @@ export function time(seconds) {
 }
 
 export function rate(bytesPerSecond) {
+  if (bytesPerSecond < 1e9) return `${Math.ceil(bytesPerSecond / 1e6)} MB/s`;
   return `${(bytesPerSecond / 1e9).toFixed(1)} GB/s`;
 }
 

@@ -8,12 +8,16 @@ import { activeWorkflow, nameOf, onChangeOfWorkflow } from "./workflows.js";
 
 const PHASES = ["reading", "waiting", "computing"];
 
+function unbroken(text) {
+  return text.replaceAll(" ", "\u00a0");
+}
+
 function row(run, jobSeconds) {
   const percent = (seconds) => `${(100 * seconds) / (jobSeconds || 1)}%`;
-  const between = Math.max(0, run.seconds - PHASES.reduce((sum, phase) => sum + run[phase], 0));
+  const other = Math.max(0, run.seconds - PHASES.reduce((sum, phase) => sum + run[phase], 0));
   const segment = ([phase, seconds]) =>
     element("span", { class: `spillway-${phase}`, style: `flex-grow: ${(1000 * seconds) / (run.seconds || 1)}` });
-  const segments = [...PHASES.map((phase) => [phase, run[phase]]), ["between", between]].map(segment);
+  const segments = [...PHASES.map((phase) => [phase, run[phase]]), ["other", other]].map(segment);
   const place = `margin-left: ${percent(run.start)}; width: ${percent(run.seconds)}`;
   const figures = [...PHASES.map((phase) => `${time(run[phase])} ${phase}`), `${size(run.disk_bytes)} from disk`];
   return element(
@@ -21,7 +25,7 @@ function row(run, jobSeconds) {
     {},
     element("span", { class: "spillway-name" }, `${kindName(run.kind)}: ${run.name}`),
     element("div", { class: "spillway-track" }, element("div", { class: "spillway-bar", style: place }, ...segments)),
-    element("span", { class: "spillway-muted" }, figures.join(", ")),
+    element("span", { class: "spillway-muted" }, figures.map(unbroken).join(", ")),
   );
 }
 
@@ -31,7 +35,7 @@ function timeline({ runs, runs_left_out, seconds }) {
   return [
     element("ol", { "aria-label": "Each model's run, in order" }, ...runs.map((run) => row(run, seconds))),
     element("p", { class: "spillway-muted" }, ...(runs_left_out ? [`${runs_left_out} later runs are left out.`] : [])),
-    element("ul", { class: "spillway-legend spillway-inline" }, ...PHASES.map(key)),
+    element("ul", { class: "spillway-legend spillway-inline" }, ...[...PHASES, "other"].map(key)),
   ];
 }
 

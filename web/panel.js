@@ -12,20 +12,17 @@ import { followSettings, refreshSettings, settingRow } from "./settings.js";
 import { onChangeOfWorkflow } from "./workflows.js";
 
 const SERVER_IS_GONE = "The server is gone. The panel comes back when it does.";
+const CHOOSE = "Turn on the switch above, or choose a model: put Set VRAM Budget after its loader.";
 
 function emptyState() {
+  const choose = element("li", {}, CHOOSE);
+  followSettings(({ values }) => (choose.hidden = values.all_models));
   return element(
     "section",
     { class: "spillway-card spillway-empty" },
     element("h3", {}, "No model runs on Spillway yet"),
-    element(
-      "ol",
-      {},
-      element("li", {}, "Turn on Use Spillway for all models, above."),
-      element("li", {}, "Or choose the models: put Set VRAM Budget after a loader, or use Load With Offload."),
-      element("li", {}, "Run the workflow with this tab open."),
-    ),
-    element("p", {}, "Templates has examples, under this pack's name."),
+    element("ol", {}, choose, element("li", {}, "Run a workflow with this tab open.")),
+    element("p", {}, "Templates has examples, under Extensions."),
   );
 }
 

@@ -36,8 +36,8 @@ export function followSettings(show) {
 export function settingControl(name) {
   const isSwitch = name === "all_models";
   const property = isSwitch ? "checked" : "value";
-  const attributes = { type: isSwitch ? "checkbox" : "text", spellcheck: "false", "aria-label": SETTINGS[name].label };
-  const input = element("input", attributes);
+  const attributes = isSwitch ? { type: "checkbox", role: "switch" } : { type: "text", spellcheck: "false" };
+  const input = element("input", { ...attributes, "aria-label": SETTINGS[name].label });
   const note = element("p", { class: "spillway-note", role: "status" });
   let isEdited = false; // Text that is being typed, or was refused, stays until it is mended.
   input.disabled = true;
@@ -45,6 +45,7 @@ export function settingControl(name) {
     if (isEdited) return;
     input[property] = values[name];
     input.placeholder = name === "cache_folder" ? cache_folder_in_use : DEFAULT_LIMIT;
+    input.title = name === "cache_folder" ? cache_folder_in_use : ""; // A long path is cut off.
     input.disabled = name in variables;
     note.textContent = input.disabled ? `Set by ${variables[name]}.` : "";
   });

@@ -60,7 +60,7 @@ class Outcomes:
             _drop_oldest(self._workflows, _MOST_JOBS)
 
     def copy(self, workflow: str, to: str, keep: bool) -> None:
-        """`to` gets the workflow's lines and jobs, unfinished ones too, in place of its own. Without `keep` they move."""
+        """`to` gets the workflow's lines and jobs, running ones too, in place of its own. Without `keep` they move."""
         gone = {to} if keep else {to, workflow}
         with self._lock:
             for job_id, names in self._workflows.items():

@@ -46,6 +46,11 @@ _OPEN_AS_A_WORKFLOW = """async ([job, id]) => {
     const extra = { ds: { scale: 1, offset: [0, 0] } };
     await app.loadGraphData({ ...app.graph.serialize(), id, extra }, true, true, id);
 }"""
+_THOSE_COVERED = """(nodes) => {
+    const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+    const covers = (a, b) => a !== b && meet(a.getBoundingClientRect(), b.getBoundingClientRect());
+    return nodes.filter((node) => nodes.some((other) => covers(other, node))).map((node) => node.dataset.nodeId);
+}"""
 _RENAME = """([path, newPath]) => {
     const store = app.extensionManager.workflow;
     return store.renameWorkflow(store.getWorkflowByPath(path), newPath);
@@ -139,7 +144,7 @@ def test_a_first_workflow_from_the_search_box_to_the_panel_and_back_from_its_fil
     card = comfy.panel.locator(".spillway-models .spillway-card")
     expect(card.locator(".spillway-verdict")).to_have_text(re.compile(r"^Its step is bound by "))
     job = comfy.panel.locator(".spillway-job")
-    expect(job.locator("ol li")).to_have_text(re.compile(rf"{re.escape(MODEL)}.* reading, .* computing, .* from disk$"))
+    expect(job.locator("ol li")).to_have_text(re.compile(rf"{re.escape(MODEL)}.*reading, .*computing, .*from\sdisk$"))
     expect(job.locator(".spillway-verdict")).to_have_text(re.compile(r"^Bound by (?!.*(lossless|int\d))"))
     expect(card).to_contain_text("Last run")
     expect(card.locator("h3")).to_have_text(MODEL)
@@ -147,7 +152,7 @@ def test_a_first_workflow_from_the_search_box_to_the_panel_and_back_from_its_fil
         [vram, "auto", "auto", "normal", "as stored", *[re.compile("MB")] * 3]
     )
     expect(card.locator(".spillway-run dd")).to_have_text(
-        [re.compile(each) for each in (r"\d m?s", r"\d m?s", "MB", "GB/s")]
+        [re.compile(each) for each in (r"\d m?s", r"\d m?s", "MB", "B/s")]
     )
     expect(card.locator("circle.spillway-current")).to_be_visible()
     expect(comfy.panel.locator(".spillway-pool").first).to_contain_text(MODEL)
@@ -205,6 +210,7 @@ def test_the_switch_and_the_caches_settings_in_the_panel_and_in_comfyuis_dialog(
     comfy.show_panel()
     comfy.panel.get_by_label(label).check()
     server.wait_for(lambda: saved()["all_models"])
+    expect(comfy.panel.locator(".spillway-empty li:visible")).to_have_text(["Run a workflow with this tab open."])
     comfy.run()
     expect(comfy.panel.locator(".spillway-models h3")).to_have_text(MODEL)
     expect(comfy.panel.locator(".spillway-left li")).to_contain_text("It has no weights to stream.")
@@ -223,7 +229,7 @@ def test_the_switch_and_the_caches_settings_in_the_panel_and_in_comfyuis_dialog(
     dialog = page.get_by_role("dialog")
     dialog.get_by_text("Spillway", exact=True).click()
     expect(dialog.get_by_role("textbox", name="Cache limit")).to_have_value("90 GB")
-    dialog.get_by_role("checkbox", name=label).uncheck()
+    dialog.get_by_role("switch", name=label).uncheck()
     expect(comfy.panel.get_by_label(label)).not_to_be_checked()
     page.screenshot(path=DEV / "screenshots" / "settings-dialog.png")
     page.keyboard.press("Escape")
@@ -273,6 +279,15 @@ def test_every_node_has_a_help_page_that_names_its_inputs(comfy, server):
     comfy.errors[:] = [each for each in comfy.errors if "/en.md " not in each]  # It asks for a translation first.
 
 
+@pytest.fixture
+def vue_nodes(comfy):
+    """The newer renderer, whose nodes are taller."""
+    comfy.set("Comfy.VueNodes.Enabled", True)
+    yield
+    comfy.set("Comfy.VueNodes.Enabled", False)
+
+
+@pytest.mark.usefixtures("vue_nodes")
 def test_every_example_opens_from_the_templates_and_is_accepted(comfy, server):
     assert len(EXAMPLES) >= 6
     for example in EXAMPLES:
@@ -284,6 +299,8 @@ def test_every_example_opens_from_the_templates_and_is_accepted(comfy, server):
         comfy.command("Comfy.BrowseTemplates")
         comfy.page.get_by_test_id(f"template-workflow-{example.stem}").click()
         comfy.wait_for_tab(example.stem)
+        expect(comfy.page.locator(".lg-node")).to_have_count(len(nodes) + 1)
+        assert comfy.page.locator(".lg-node").evaluate_all(_THOSE_COVERED) == [], example.stem
         job = comfy.job()
         assert {key: each["class_type"] for key, each in job.items()} == {
             str(each["id"]): each["type"] for each in nodes
@@ -438,6 +455,8 @@ def test_the_verdict_names_the_limit_and_its_advice_ends_the_waiting(comfy, serv
     expect(advice_of(comfy)).to_have_text(re.compile(rf"^Bound by {limit}: .*Set {setting} to .*stays the same"))
     card, (before,) = comfy.panel.locator(".spillway-models .spillway-card"), server.models()
     look_in_both_themes_and_narrow(comfy)
+    if limit == "the link":
+        expect(card.locator(".spillway-run dd").last).to_have_text(re.compile(r"^\d\d MB/s$"))
     if limit == "RAM":
         expect(card.locator(".spillway-settings dd").nth(2)).to_have_text("2.0 MB")
         assert card.locator("rect.spillway-cached").count() > card.locator("rect.spillway-ram").count()
@@ -490,8 +509,8 @@ def test_a_guiders_second_model_shows_as_running_and_in_the_timeline(comfy, serv
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("vue_nodes")
 def test_the_lines_show_with_the_other_node_renderer_and_are_no_input(comfy):
-    comfy.set("Comfy.VueNodes.Enabled", True)
     try:
         opening(comfy, budgeted(steps=1))
         run_to_its_end(comfy)
@@ -503,7 +522,6 @@ def test_the_lines_show_with_the_other_node_renderer_and_are_no_input(comfy):
         expect(comfy.page.get_by_text("outcome", exact=True)).to_have_count(0)
     finally:
         comfy.set("Comfy.RightSidePanel.IsOpen", False)
-        comfy.set("Comfy.VueNodes.Enabled", False)
 
 
 @pytest.mark.thorough
@@ -520,6 +538,7 @@ def test_the_doctor_gives_way_to_jobs_and_shows_its_report(comfy, server):
     server.finished(job)
     button.press("Enter")
     expect(doctor.get_by_role("textbox")).to_have_value(re.compile(r"^Spillway doctor\n.*Nothing failed", re.DOTALL))
+    expect(doctor.get_by_role("textbox")).to_be_in_viewport(ratio=0.9)
     doctor.get_by_role("button", name="Copy report").press("Enter")
     expect(doctor.get_by_role("status")).to_contain_text("Cop")
     comfy.page.screenshot(path=DEV / "screenshots" / "doctor.png")

@@ -9,22 +9,20 @@ import { ModelCard } from "./model_card.js";
 import { refreshOutcomes } from "./outcomes.js";
 import { post } from "./server.js";
 import { followSettings, refreshSettings, settingRow } from "./settings.js";
+import { onChangeOfWorkflow } from "./workflows.js";
 
 const SERVER_IS_GONE = "The server is gone. The panel comes back when it does.";
+const CHOOSE = "Turn on the switch above, or choose a model: put Set VRAM Budget after its loader.";
 
 function emptyState() {
+  const choose = element("li", {}, CHOOSE);
+  followSettings(({ values }) => (choose.hidden = values.all_models));
   return element(
     "section",
     { class: "spillway-card spillway-empty" },
     element("h3", {}, "No model runs on Spillway yet"),
-    element(
-      "ol",
-      {},
-      element("li", {}, "Turn on Use Spillway for all models, above."),
-      element("li", {}, "Or choose the models: put Set VRAM Budget after a loader, or use Load With Offload."),
-      element("li", {}, "Run the workflow with this tab open."),
-    ),
-    element("p", {}, "Templates has examples, under this pack's name."),
+    element("ol", {}, choose, element("li", {}, "Run a workflow with this tab open.")),
+    element("p", {}, "Templates has examples, under Extensions."),
   );
 }
 
@@ -71,6 +69,7 @@ export class Panel {
     // The first message on a new socket, and so also after the server has restarted.
     api.addEventListener("feature_flags", () => this.#watch());
     document.addEventListener("visibilitychange", () => this.#watch());
+    onChangeOfWorkflow(() => this.#watch()); // The last job's workflow may have a new name.
     // The frontend does not call `destroy` when one custom tab gives way to another.
     new IntersectionObserver((entries) => {
       this.#isOnScreen = entries.at(-1).isIntersecting;

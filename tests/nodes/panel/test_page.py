@@ -46,6 +46,15 @@ _OPEN_AS_A_WORKFLOW = """async ([job, id]) => {
     const extra = { ds: { scale: 1, offset: [0, 0] } };
     await app.loadGraphData({ ...app.graph.serialize(), id, extra }, true, true, id);
 }"""
+_THOSE_COVERED = """(nodes) => {
+    const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+    const covers = (a, b) => a !== b && meet(a.getBoundingClientRect(), b.getBoundingClientRect());
+    return nodes.filter((node) => nodes.some((other) => covers(other, node))).map((node) => node.dataset.nodeId);
+}"""
+_RENAME = """([path, newPath]) => {
+    const store = app.extensionManager.workflow;
+    return store.renameWorkflow(store.getWorkflowByPath(path), newPath);
+}"""
 _HAS_LINES = """(patterns) => Object.entries(patterns).every(([id, pattern]) => {
     const box = app.graph.getNodeById(id)?.widgets.find((widget) => widget.name === "outcome").element;
     return box?.isConnected && new RegExp(pattern).test(box.textContent);
@@ -127,6 +136,7 @@ def test_a_first_workflow_from_the_search_box_to_the_panel_and_back_from_its_fil
     comfy.type_into(budget, "vram", vram)
 
     assert "spillway.snapshot" not in comfy.messages
+    assert page.evaluate("app.graph.id").strip("0-"), "A reload would give it another id, and lose its lines."
     comfy.show_panel()
     expect(comfy.panel.get_by_text("No model runs on Spillway yet")).to_be_visible()
     comfy.run()
@@ -134,7 +144,7 @@ def test_a_first_workflow_from_the_search_box_to_the_panel_and_back_from_its_fil
     card = comfy.panel.locator(".spillway-models .spillway-card")
     expect(card.locator(".spillway-verdict")).to_have_text(re.compile(r"^Its step is bound by "))
     job = comfy.panel.locator(".spillway-job")
-    expect(job.locator("ol li")).to_have_text(re.compile(rf"{re.escape(MODEL)}.* reading, .* computing, .* from disk$"))
+    expect(job.locator("ol li")).to_have_text(re.compile(rf"{re.escape(MODEL)}.*reading, .*computing, .*from\sdisk$"))
     expect(job.locator(".spillway-verdict")).to_have_text(re.compile(r"^Bound by (?!.*(lossless|int\d))"))
     expect(card).to_contain_text("Last run")
     expect(card.locator("h3")).to_have_text(MODEL)
@@ -142,7 +152,7 @@ def test_a_first_workflow_from_the_search_box_to_the_panel_and_back_from_its_fil
         [vram, "auto", "auto", "normal", "as stored", *[re.compile("MB")] * 3]
     )
     expect(card.locator(".spillway-run dd")).to_have_text(
-        [re.compile(each) for each in (r"\d m?s", r"\d m?s", "MB", "GB/s")]
+        [re.compile(each) for each in (r"\d m?s", r"\d m?s", "MB", "B/s")]
     )
     expect(card.locator("circle.spillway-current")).to_be_visible()
     expect(comfy.panel.locator(".spillway-pool").first).to_contain_text(MODEL)
@@ -157,14 +167,20 @@ def test_a_first_workflow_from_the_search_box_to_the_panel_and_back_from_its_fil
     assert (server.models()[0]["held_bytes"], server.models()[0]["locked_ram_bytes"]) == (0, 0)
     expect(page.locator(".spillway-outcome")).to_have_text([re.compile("^Freed. Ran with ")] * 3)
 
-    before = comfy.job()
-    comfy.command("Comfy.SaveWorkflowAs")
-    page.get_by_role("dialog").get_by_role("textbox").fill("first")
-    with page.expect_response(re.compile(r"userdata/workflows%2Ffirst\.json")):
-        page.keyboard.press("Enter")
+    before, freed = comfy.job(), {budget: "^Freed. Ran with "}
+    comfy.give_name("Comfy.SaveWorkflow", "draft")
+    comfy.give_name("Comfy.RenameWorkflow", "first")
+    comfy.give_name("Comfy.SaveWorkflowAs", "second")
+    expect_lines(comfy, freed)
+    comfy.command("Comfy.DuplicateWorkflow")
+    comfy.wait_for_tab("second (Copy)")
+    expect_no_lines(comfy, [budget])
     saved = server.base_directory / "user" / "default" / "workflows" / "first.json"
     assert "resident" not in saved.read_text("utf-8")
     comfy.load()
+    for name in ("first", "second"):
+        comfy.switch_to(name)
+        expect_lines(comfy, freed)
     comfy.command("Comfy.NewBlankWorkflow")
     page.wait_for_function("app.graph.nodes.length === 0")
     page.locator("#comfy-file-input").set_input_files(saved)
@@ -194,6 +210,7 @@ def test_the_switch_and_the_caches_settings_in_the_panel_and_in_comfyuis_dialog(
     comfy.show_panel()
     comfy.panel.get_by_label(label).check()
     server.wait_for(lambda: saved()["all_models"])
+    expect(comfy.panel.locator(".spillway-empty li:visible")).to_have_text(["Run a workflow with this tab open."])
     comfy.run()
     expect(comfy.panel.locator(".spillway-models h3")).to_have_text(MODEL)
     expect(comfy.panel.locator(".spillway-left li")).to_contain_text("It has no weights to stream.")
@@ -212,7 +229,7 @@ def test_the_switch_and_the_caches_settings_in_the_panel_and_in_comfyuis_dialog(
     dialog = page.get_by_role("dialog")
     dialog.get_by_text("Spillway", exact=True).click()
     expect(dialog.get_by_role("textbox", name="Cache limit")).to_have_value("90 GB")
-    dialog.get_by_role("checkbox", name=label).uncheck()
+    dialog.get_by_role("switch", name=label).uncheck()
     expect(comfy.panel.get_by_label(label)).not_to_be_checked()
     page.screenshot(path=DEV / "screenshots" / "settings-dialog.png")
     page.keyboard.press("Escape")
@@ -262,6 +279,15 @@ def test_every_node_has_a_help_page_that_names_its_inputs(comfy, server):
     comfy.errors[:] = [each for each in comfy.errors if "/en.md " not in each]  # It asks for a translation first.
 
 
+@pytest.fixture
+def vue_nodes(comfy):
+    """The newer renderer, whose nodes are taller."""
+    comfy.set("Comfy.VueNodes.Enabled", True)
+    yield
+    comfy.set("Comfy.VueNodes.Enabled", False)
+
+
+@pytest.mark.usefixtures("vue_nodes")
 def test_every_example_opens_from_the_templates_and_is_accepted(comfy, server):
     assert len(EXAMPLES) >= 6
     for example in EXAMPLES:
@@ -272,9 +298,9 @@ def test_every_example_opens_from_the_templates_and_is_accepted(comfy, server):
             assert re.search(rf"`{re.escape(name)}` in `models/\w+`, {source}", note["widgets_values"][0])
         comfy.command("Comfy.BrowseTemplates")
         comfy.page.get_by_test_id(f"template-workflow-{example.stem}").click()
-        comfy.page.wait_for_function(
-            "name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=example.stem
-        )
+        comfy.wait_for_tab(example.stem)
+        expect(comfy.page.locator(".lg-node")).to_have_count(len(nodes) + 1)
+        assert comfy.page.locator(".lg-node").evaluate_all(_THOSE_COVERED) == [], example.stem
         job = comfy.job()
         assert {key: each["class_type"] for key, each in job.items()} == {
             str(each["id"]): each["type"] for each in nodes
@@ -294,11 +320,9 @@ def budgeted(vram="auto", keep_free="auto", ram="auto", steps=4, **slowness):
 
 
 def opening(comfy, job):
-    """As a workflow in a new tab, with our nodes in view. Returns the tab's name."""
-    name = str(uuid.uuid4())
+    """As a workflow in a new tab, with our nodes in view."""
     comfy.page.mouse.move(700, 850)  # A tab under the pointer would open its preview.
-    comfy.page.evaluate(_OPEN_AS_A_WORKFLOW, [job, name])
-    return name
+    comfy.page.evaluate(_OPEN_AS_A_WORKFLOW, [job, str(uuid.uuid4())])
 
 
 def run_to_its_end(comfy):
@@ -311,6 +335,12 @@ def run_to_its_end(comfy):
 def expect_lines(comfy, patterns):
     """By node id."""
     comfy.page.wait_for_function(_HAS_LINES, arg=patterns)
+
+
+def expect_no_lines(comfy, node_ids):
+    """Nodes start without any, so this first has the page ask the server."""
+    comfy.page.evaluate(f"async () => (await import('/extensions/{PACK}/outcomes.js')).refreshOutcomes()")
+    expect_lines(comfy, dict.fromkeys(node_ids, "^$"))
 
 
 def advice_of(comfy):
@@ -337,6 +367,8 @@ def test_a_budget_that_is_too_small_is_blamed_and_apply_mends_it_in_one_undo_ste
     comfy.command("Comfy.Undo")
     expect(error).to_be_visible()
     assert comfy.job()["6"]["inputs"]["vram"] == "0.1 MB"
+    comfy.give_name("Comfy.SaveWorkflow", "too small")
+    expect_lines(comfy, {"6": "^vram must be at least "})
     press_apply(comfy)
     assert comfy.job()["6"]["inputs"]["vram"] == least
     run_to_its_end(comfy)
@@ -354,24 +386,20 @@ def test_keep_free_is_named_when_it_leaves_too_little(comfy):
 
 @pytest.mark.thorough
 def test_lines_stay_with_their_own_workflow_and_say_when_they_no_longer_hold(comfy, server):
-    def switch_to(name):
-        page.locator(".workflow-tabs").get_by_text(name, exact=True).click()
-        page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
-
     page, ran = comfy.page, r"^[\d.]+ MB resident"
     own = {"5": ran, "6": "^Overridden by a later node$", "8": ran}
     job = budgeted(vram="1 GB", steps=1, pause=3)
     job["8"] = node("SpillwaySetVRAMBudget", **job["6"]["inputs"] | {"model": ["6", 0], "vram": "auto"})
     job["3"]["inputs"]["model"] = ["8", 0]
-    original = opening(comfy, job)
+    opening(comfy, job)
     with page.expect_response(re.compile("outcomes/claim")):
         comfy.run()
+    comfy.give_name("Comfy.SaveWorkflow", "saved while it ran")
     page.evaluate("app.loadGraphData(app.graph.serialize(), true, true, 'copy')")
     server.wait_for(lambda: server.request("/prompt")["exec_info"]["queue_remaining"] == 0)
-    with page.expect_response(re.compile("outcomes/list")):
-        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
-    expect_lines(comfy, dict.fromkeys(own, "^$"))
-    switch_to(original)
+    expect_no_lines(comfy, own)
+    page.evaluate(_RENAME, ["workflows/saved while it ran.json", "workflows/renamed behind.json"])
+    comfy.switch_to("renamed behind")
     expect_lines(comfy, own)
 
     page.evaluate("app.canvas.selectItems([app.graph.getNodeById(8)])")
@@ -427,6 +455,8 @@ def test_the_verdict_names_the_limit_and_its_advice_ends_the_waiting(comfy, serv
     expect(advice_of(comfy)).to_have_text(re.compile(rf"^Bound by {limit}: .*Set {setting} to .*stays the same"))
     card, (before,) = comfy.panel.locator(".spillway-models .spillway-card"), server.models()
     look_in_both_themes_and_narrow(comfy)
+    if limit == "the link":
+        expect(card.locator(".spillway-run dd").last).to_have_text(re.compile(r"^\d\d MB/s$"))
     if limit == "RAM":
         expect(card.locator(".spillway-settings dd").nth(2)).to_have_text("2.0 MB")
         assert card.locator("rect.spillway-cached").count() > card.locator("rect.spillway-ram").count()
@@ -479,8 +509,8 @@ def test_a_guiders_second_model_shows_as_running_and_in_the_timeline(comfy, serv
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("vue_nodes")
 def test_the_lines_show_with_the_other_node_renderer_and_are_no_input(comfy):
-    comfy.set("Comfy.VueNodes.Enabled", True)
     try:
         opening(comfy, budgeted(steps=1))
         run_to_its_end(comfy)
@@ -492,7 +522,6 @@ def test_the_lines_show_with_the_other_node_renderer_and_are_no_input(comfy):
         expect(comfy.page.get_by_text("outcome", exact=True)).to_have_count(0)
     finally:
         comfy.set("Comfy.RightSidePanel.IsOpen", False)
-        comfy.set("Comfy.VueNodes.Enabled", False)
 
 
 @pytest.mark.thorough
@@ -509,6 +538,7 @@ def test_the_doctor_gives_way_to_jobs_and_shows_its_report(comfy, server):
     server.finished(job)
     button.press("Enter")
     expect(doctor.get_by_role("textbox")).to_have_value(re.compile(r"^Spillway doctor\n.*Nothing failed", re.DOTALL))
+    expect(doctor.get_by_role("textbox")).to_be_in_viewport(ratio=0.9)
     doctor.get_by_role("button", name="Copy report").press("Enter")
     expect(doctor.get_by_role("status")).to_contain_text("Cop")
     comfy.page.screenshot(path=DEV / "screenshots" / "doctor.png")

@@ -37,7 +37,6 @@ from spillway.offload_core.base import system_ram
 from spillway.offload_core.base.sizes import GIB, MIB
 from spillway.offload_core.ram import share
 from spillway.offload_core.vram.arbiter import LIMIT_VARIABLE
-from testbed.process_ram import private_ram
 
 
 @pytest.fixture(scope="module")
@@ -231,7 +230,7 @@ def test_a_device_that_does_not_exist_leaves_the_model_whole(models, expected):
     ours = load_ours(models.flux())
     elsewhere = ours.clone()
     elsewhere.load_device = torch.device("cuda", 63)
-    with pytest.raises(RuntimeError):
+    with pytest.raises((RuntimeError, AssertionError)):  # A build without CUDA asserts.
         sample(elsewhere)
     assert torch.equal(sample(ours, steps=1), expected)
 
@@ -303,11 +302,12 @@ def test_fault_19_two_models_alternate_and_everything_returns(models, expected, 
 
     driver = Driver(monkeypatch, DEVICE)
     arbiter = alternate(1)
-    before, ram_before = usage(), private_ram()
+    before, ram_before = usage(), psutil.Process().memory_info().rss
     alternate(20 if DEVICE.type == "cuda" else 6)
     assert usage() == before
     assert before["locked"] == before["held"] == 0
-    assert private_ram() - ram_before < 2 * models.clip().stat().st_size  # The allocator keeps a little.
+    grown = psutil.Process().memory_info().rss - ram_before  # Wine does not count private RAM.
+    assert grown < 2 * models.clip().stat().st_size  # The allocator keeps a little.
 
 
 @pytest.mark.parametrize("stock_first", [True, False])

@@ -367,7 +367,8 @@ def test_a_budget_that_is_too_small_is_blamed_and_apply_mends_it_in_one_undo_ste
     comfy.command("Comfy.Undo")
     expect(error).to_be_visible()
     assert comfy.job()["6"]["inputs"]["vram"] == "0.1 MB"
-    comfy.give_name("Comfy.SaveWorkflow", "too small")
+    with comfy.page.expect_response("**/spillway/watch"):  # The panel then learns the job's new name.
+        comfy.give_name("Comfy.SaveWorkflow", "too small")
     expect_lines(comfy, {"6": "^vram must be at least "})
     press_apply(comfy)
     assert comfy.job()["6"]["inputs"]["vram"] == least

@@ -25,12 +25,12 @@ COMFYUI_STREAMS = []  # They would close pytest's if they were dropped.
 SHARED_PROCESSES = {"running_server", "batches"}
 SLOWEST_FIRST = ("batch", "project", "nodes", "kernels", "offload_core", "system")
 IS_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
-# By the name of a file or a test.
+# By the name of a folder, a file or a test.
 NOT_UNDER_WINE = {
     "test_addresses_are_free_and_pages_are_really_taken_and_returned": "Wine takes RAM for every reserved page",
     "test_batch_ray": "Ray does not start under Wine",
     "test_install": "the Wine set-up has no git",
-    "test_page": "the Wine set-up has no browser",
+    "page": "the Wine set-up has no browser",
 }
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -69,7 +69,9 @@ def pytest_collection_modifyitems(config, items):
         return
 
     def group(item):
-        return "servers" if SHARED_PROCESSES.intersection(item.fixturenames) else item.path.stem
+        if SHARED_PROCESSES.intersection(item.fixturenames):
+            return "servers"
+        return "page" if item.path.parent.name == "page" else item.path.stem
 
     def rank(item):
         folder = item.nodeid.partition("/")[0]
@@ -92,8 +94,9 @@ def pytest_itemcollected(item):
     """A mark, since skipping in the fixture would set up the others first."""
     import torch
 
-    if IS_WINE and (lack := NOT_UNDER_WINE.get(item.path.stem) or NOT_UNDER_WINE.get(item.originalname)):
-        item.add_marker(pytest.mark.skipif(True, reason=lack))
+    for name in (item.path.parent.name, item.path.stem, item.originalname):
+        if IS_WINE and name in NOT_UNDER_WINE:
+            item.add_marker(pytest.mark.skipif(True, reason=NOT_UNDER_WINE[name]))
     if hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda":
         item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
 

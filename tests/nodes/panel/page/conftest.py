@@ -4,7 +4,6 @@ import re
 import shutil
 
 import pytest
-from comfy_support import server_with_its_own_cache
 from page_support import PACK, ComfyPage, launch
 from page_workflows import EXAMPLES, MODEL, SECOND_MODEL
 from playwright.sync_api import sync_playwright
@@ -15,6 +14,8 @@ from testbed.paths import CHECKOUT
 @pytest.fixture(scope="package")
 def server(tmp_path_factory, models):
     """The examples' files are empty, which is enough for ComfyUI to accept them."""
+    from comfy_support import server_with_its_own_cache  # With this folder named, pytest gets here before ComfyUI.
+
     base = tmp_path_factory.mktemp("page")
     named = {
         name

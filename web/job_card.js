@@ -4,7 +4,7 @@ import { swatch } from "./bars.js";
 import { button, element, Part } from "./dom.js";
 import { kindName, size, time } from "./format.js";
 import { changeSetting } from "./settings.js";
-import { activeWorkflow, nameOf, onChangeOfWorkflow } from "./workflows.js";
+import { activeWorkflow, cameFrom, onChangeOfWorkflow } from "./workflows.js";
 
 const PHASES = ["reading", "waiting", "computing"];
 
@@ -73,9 +73,9 @@ export class JobCard {
   }
 
   #obstacle() {
-    const { change, workflows } = this.#job;
+    const { change } = this.#job;
     if (!change || change.setting === "all_models") return "";
-    return workflows.includes(nameOf(activeWorkflow())) ? obstacleTo(change) : "That job came from another workflow.";
+    return cameFrom(this.#job, activeWorkflow()) ? obstacleTo(change) : "That job came from another workflow.";
   }
 
   #makeChange() {

@@ -7,6 +7,7 @@ import { post } from "./server.js";
 const MS_BETWEEN_LOOKS = 250;
 
 const names = new WeakMap();
+const ownJobIds = new WeakMap();
 let lastRequest = Promise.resolve();
 
 /** One after another, so that none overtakes a change of name. Gives nothing if it fails. */
@@ -19,13 +20,19 @@ export function activeWorkflow() {
 }
 
 /** It must be the same after a reload. Copies share an id, and unsaved workflows take each other's paths in turn. */
-export function nameOf(workflow) {
+function nameOf(workflow) {
   if (!workflow) return "";
   const name = [api.user, workflow.path, workflow.isTemporary ? workflow.activeState?.id : "saved"].join(" ");
   const before = names.get(workflow) ?? name;
   names.set(workflow, name);
   if (name !== before) ask("copy", { workflow: before, to: name, keep: false });
   return name;
+}
+
+/** A job stays its workflow's once it was seen to be, since snapshots go on giving a former name for a while. */
+export function cameFrom(job, workflow) {
+  if (job.workflows.includes(nameOf(workflow))) ownJobIds.set(workflow, job.id);
+  return ownJobIds.get(workflow) === job.id;
 }
 
 export async function linesOf(workflow) {
@@ -46,13 +53,15 @@ export function onChangeOfWorkflow(listener) {
 export function followNames() {
   const store = app.extensionManager.workflow;
   // An action may pass the bare object, and elsewhere we see Vue's proxy of it.
-  const nameInStore = ({ path }) => nameOf(store.getWorkflowByPath(path));
+  const inStore = ({ path }) => store.getWorkflowByPath(path);
   store.$onAction(({ name: action, args: [workflow], after }) => {
     if (!["renameWorkflow", "saveWorkflow", "saveAs"].includes(action)) return;
-    nameInStore(workflow);
+    nameOf(inStore(workflow));
     after((result) => {
-      const name = nameInStore(workflow);
-      if (action === "saveAs") ask("copy", { workflow: name, to: nameInStore(result), keep: true });
+      const name = nameOf(inStore(workflow));
+      if (action !== "saveAs") return;
+      ownJobIds.set(inStore(result), ownJobIds.get(inStore(workflow)));
+      ask("copy", { workflow: name, to: nameOf(inStore(result)), keep: true });
     });
   });
 }

@@ -1,5 +1,6 @@
 """The verdict on a job, its advice, and the Apply button."""
 
+import contextlib
 import re
 
 import pytest
@@ -29,6 +30,19 @@ def press_apply(comfy):
     button.press("Enter")
 
 
+@contextlib.contextmanager
+def server_unaware_of_new_names(comfy):
+    """The page sends them in turn, so holding the first holds all."""
+    held = []
+    comfy.page.route("**/spillway/outcomes/copy", lambda route: held.append(route), times=1)
+    try:
+        yield
+        assert held
+    finally:
+        for route in held:
+            route.continue_()
+
+
 def test_a_budget_that_is_too_small_is_blamed_and_apply_mends_it_in_one_undo_step(comfy, server):
     opening(comfy, budgeted(vram="0.1 MB", steps=1))
     comfy.show_panel()
@@ -43,11 +57,17 @@ def test_a_budget_that_is_too_small_is_blamed_and_apply_mends_it_in_one_undo_ste
     comfy.command("Comfy.Undo")
     expect(error).to_be_visible()
     assert comfy.job()["6"]["inputs"]["vram"] == "0.1 MB"
-    with comfy.page.expect_response("**/spillway/watch"):  # The panel then learns the job's new name.
-        comfy.give_name("Comfy.SaveWorkflow", "too small")
+    with server_unaware_of_new_names(comfy):
+        for command, name in (("Comfy.SaveWorkflow", "too small"), ("Comfy.SaveWorkflowAs", "mended")):
+            comfy.give_name(command, name)
+        press_apply(comfy)
+        assert comfy.job()["6"]["inputs"]["vram"] == least
+    comfy.switch_to("too small")
     expect_lines(comfy, {"6": "^vram must be at least "})
-    press_apply(comfy)
-    assert comfy.job()["6"]["inputs"]["vram"] == least
+    comfy.command("Comfy.DuplicateWorkflow")
+    expect(comfy.panel.get_by_text("That job came from another workflow.")).to_be_visible()
+    comfy.switch_to("mended")
+    expect(comfy.panel.get_by_text("Applied. Run the workflow again.")).to_be_visible()
     run_to_its_end(comfy)
     expect_lines(comfy, dict.fromkeys("56", "resident, .* streamed$"))
 

@@ -23,6 +23,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .pages import executable
+from .threads import BackgroundThread
 
 _SYSTEM_V = """
     53         |       push rbx
@@ -176,22 +177,29 @@ class CallThread:
     def __init__(self, name: str) -> None:
         self._lists = deque([CallList([])])  # The thread owns them, since it may outlive everything else.
         self._is_closed = False
-        self._thread = threading.Thread(target=_run, args=(self._lists[0].address, self._lists), name=name, daemon=True)
-        self._thread.start()
+        self._lock = threading.Lock()  # The end of the program closes it, from whichever thread that is.
+        BackgroundThread(name, functools.partial(_run, self._lists[0].address, self._lists), self.close).start()
 
     def submit(self, calls: Sequence[Call]) -> CallList:
-        lists = self._lists
-        while len(lists) > 1 and lists[1].finished.is_open():  # Only then has the thread left the one before.
-            lists.popleft()
-        lists.append(CallList(calls))
-        lists[-2].lead_to(lists[-1].address)
-        return lists[-1]
+        """Once it is closed the caller makes them, so that a model still runs while the program ends."""
+        lists, given = self._lists, CallList(calls)
+        with self._lock:
+            if not self._is_closed:
+                while len(lists) > 1 and lists[1].finished.is_open():  # Only then has the thread left the one before.
+                    lists.popleft()
+                lists.append(given)
+                lists[-2].lead_to(given.address)
+                return given
+        given.lead_to(0)
+        _run(given.address, given)
+        return given
 
     def close(self) -> None:
         """It ends once it has made all its calls."""
-        if not self._is_closed:
-            self._is_closed = True
-            self._lists[-1].lead_to(0)
+        with self._lock:
+            if not self._is_closed:
+                self._is_closed = True
+                self._lists[-1].lead_to(0)
 
 
 def _run(address: int, lists: object) -> None:

@@ -2,11 +2,11 @@
 
 import logging
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import Protocol
 
+from ...system.threads import BackgroundThread
 from ..base.priority import Priority
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,8 @@ class Holder(Protocol):
 
 _holders: weakref.WeakSet[Holder] = weakref.WeakSet()
 _lock = threading.RLock()
-_watcher: threading.Thread | None = None
+_watcher: BackgroundThread | None = None
+_program_ends = threading.Event()
 
 
 def watch(holder: Holder) -> None:
@@ -34,7 +35,7 @@ def watch(holder: Holder) -> None:
     with _lock:
         _holders.add(holder)
         if _watcher is None:
-            _watcher = threading.Thread(target=_look_until_none_holds, name="spillway-pressure", daemon=True)
+            _watcher = BackgroundThread("spillway-pressure", _look_until_none_holds, _program_ends.set)
             _watcher.start()
 
 
@@ -67,8 +68,7 @@ def take_from_idle(sparing: Holder) -> None:
 
 def _look_until_none_holds() -> None:
     global _watcher
-    while True:
-        time.sleep(SECONDS_BETWEEN_LOOKS)
+    while not _program_ends.wait(SECONDS_BETWEEN_LOOKS):
         with _lock:
             if not look():
                 _watcher = None

@@ -1,11 +1,13 @@
 """Reads what later models will need into the system's file cache, on one thread, while the device computes."""
 
+import functools
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ...system.files import open_shared
+from ...system.threads import BackgroundThread
 from ..base.sizes import MIB
 from ..files.file_reads import read_at
 from ..weights.source import Source
@@ -18,7 +20,7 @@ _READ_BYTES = 16 * MIB
 Reading = Callable[[memoryview], Iterator[None]]
 
 _lock = threading.Lock()
-_current: tuple[threading.Thread, threading.Event] | None = None
+_current: BackgroundThread | None = None
 
 
 def start(readings: Iterable[Reading]) -> None:
@@ -27,20 +29,20 @@ def start(readings: Iterable[Reading]) -> None:
     with _lock:
         stop()
         stopped = threading.Event()
-        thread = threading.Thread(target=_read, args=(readings, stopped), name="spillway-ahead", daemon=True)
-        _current = thread, stopped
+        thread = BackgroundThread("spillway-ahead", functools.partial(_read, readings, stopped), stopped.set)
+        _current = thread
         thread.start()
 
 
 def stop() -> None:
     """The running model needs the disk. At most one more read follows."""
     if current := _current:
-        current[1].set()
+        current.stop()
 
 
 def finish() -> None:
     if current := _current:
-        current[0].join()
+        current.join()
 
 
 def of_source(source: Source, when_read: Callable[[Source], object]) -> Reading:

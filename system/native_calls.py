@@ -177,11 +177,11 @@ class CallThread:
     def __init__(self, name: str) -> None:
         self._lists = deque([CallList([])])  # The thread owns them, since it may outlive everything else.
         self._is_closed = False
-        self._lock = threading.Lock()  # The end of the program closes it, from whichever thread that is.
+        self._lock = threading.RLock()  # The program's end and finalizers close it, at any moment.
         BackgroundThread(name, functools.partial(_run, self._lists[0].address, self._lists), self.close).start()
 
     def submit(self, calls: Sequence[Call]) -> CallList:
-        """Once it is closed the caller makes them, so that a model still runs while the program ends."""
+        """Once it is closed, as when the program ends, the caller makes them."""
         lists, given = self._lists, CallList(calls)
         with self._lock:
             if not self._is_closed:

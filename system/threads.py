@@ -6,9 +6,14 @@ the process.
 
 import atexit
 import threading
+import time
 from collections.abc import Callable
 
+# A thread that takes longer is stuck, as on a share that has gone, and must not keep the program from ending.
+SECONDS_TO_STOP = 10.0
+
 _started: set["BackgroundThread"] = set()
+_program_ends = threading.Event()
 
 
 class BackgroundThread(threading.Thread):
@@ -19,6 +24,10 @@ class BackgroundThread(threading.Thread):
         self.stop = stop
 
     def start(self) -> None:
+        """Once the program is ending it is only stopped, since nothing would await it."""
+        if _program_ends.is_set():
+            self.stop()
+            return
         super().start()
         _started.difference_update([thread for thread in _started.copy() if not thread.is_alive()])
         _started.add(self)
@@ -32,8 +41,10 @@ class BackgroundThread(threading.Thread):
 
 @atexit.register
 def _stop_all() -> None:
+    _program_ends.set()
     running = [thread for thread in _started.copy() if thread.is_alive()]
     for thread in running:
         thread.stop()
+    deadline = time.monotonic() + SECONDS_TO_STOP
     for thread in running:
-        thread.join()
+        thread.join(deadline - time.monotonic())

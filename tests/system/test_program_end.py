@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from spillway.system.native_calls import Call, CallThread, address_of
 from testbed.paths import copy_pack
 
@@ -14,7 +16,10 @@ import atexit, sys, threading, time
 def threads():
     return sorted({each.name.partition("_")[0] for each in threading.enumerate() if each.daemon})
 
-atexit.register(lambda: print("left:", *threads()))  # The first to be registered runs last.
+@atexit.register  # The first to be registered runs last.
+def last():
+    CallThread("late")
+    print("left:", *threads())
 
 import torch
 from spillway.offload_core import offload
@@ -38,13 +43,35 @@ sys.stdout.write(" ".join(["working:", *threads()]) + "\\n")
 """
 
 
-def test_no_thread_is_left_for_python_to_kill_inside_torch(device, tmp_path):
+STUCK = """
+import threading
+from spillway.system import threads
+
+threads.SECONDS_TO_STOP = 0.1
+threads.BackgroundThread("stuck", threading.Event().wait, lambda: print("asked to stop")).start()
+"""
+
+
+@pytest.fixture
+def printed_by(tmp_path):
     copy_pack(tmp_path / "spillway")
     environment = {**os.environ, "PYTHONPATH": str(tmp_path), "SPILLWAY_HOST_ROUTE": "staged"}
-    program = [sys.executable, "-c", PROGRAM, device.type]
-    done = subprocess.run(program, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0, done.stdout + done.stderr
-    lines = {name: words for name, *words in map(str.split, done.stdout.splitlines())}
+
+    def run(*program):
+        command = [sys.executable, "-c", *program]
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout.splitlines()
+
+    return run
+
+
+def test_a_thread_that_does_not_stop_lets_the_program_end(printed_by):
+    assert printed_by(STUCK) == ["asked to stop"]
+
+
+def test_no_thread_is_left_for_python_to_kill_inside_torch(device, printed_by):
+    lines = {name: words for name, *words in map(str.split, printed_by(PROGRAM, device.type))}
     assert set(lines.pop("working:")) >= {"spillway-ahead", "spillway-pressure", "spillway-read"}
     assert lines == {"finished:": ["True"], "left:": []}
 

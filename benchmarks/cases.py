@@ -53,6 +53,7 @@ BOTH = (SPILLWAY, DEFAULT)
 STOCK_BF16 = "stock-bf16", DEFAULT
 EXACT = (*BOTH, LOSSLESS)
 SDXL = Case("sdxl", "sdxl", SDXL_IMAGE, BOTH, free_gib=4, cfg=7.0, text_tokens=77)
+WAN = Case("wan", "wan", VIDEO, (SPILLWAY,), vram="2 GB", resident_case="wan-fits", steps=4)
 # A name, whether it has a LoRA, and whether it is compiled.
 EIGHT_BIT = (
     ("8-bit", False, False),
@@ -70,11 +71,11 @@ CASES = (
     Case("fp8-lora", "flux-fp8", SMALLEST_IMAGE, BOTH, free_gib=8, lora=True),
     SDXL,
     Case("z-image", "z-image", SMALLEST_IMAGE, BOTH, free_gib=8),
-    Case("wan", "wan", VIDEO, (SPILLWAY,), vram="2 GB", resident_case="wan-fits"),
+    WAN,
     Case("fits", "flux", IMAGES, EXACT, resident_case="fits"),
     Case("lora-fits", "flux", IMAGES, (DEFAULT,), lora=True),
     Case("int8-fits", "flux-int8", IMAGES, (DEFAULT,)),
-    Case("wan-fits", "wan", VIDEO, (DEFAULT,)),
+    Case("wan-fits", "wan", VIDEO, (DEFAULT,), steps=WAN.steps),
     *(
         Case(name, model, FEWER_IMAGES, (contender,), free_gib=8, lora=lora, weights=weights, beside=STOCK_BF16)
         for name, model, contender, weights, lora in (
@@ -92,7 +93,7 @@ CASES = (
     Case("compiled-fits", "flux", SMALLEST_IMAGE, (DEFAULT,), compiled=True, beside=STOCK_BF16),
     Case("compiled", "flux", SMALLEST_IMAGE, (SPILLWAY,), 8, compiled=True, beside=("compiled-fits", DEFAULT)),
     replace(SDXL, name="sdxl-8-bit", contenders=(SPILLWAY,), compute="8-bit", beside=("sdxl", SPILLWAY)),
-    Case("wan-8-bit", "wan", VIDEO, (SPILLWAY,), vram="2 GB", compute="8-bit", beside=("wan", SPILLWAY)),
+    replace(WAN, name="wan-8-bit", compute="8-bit", beside=("wan", SPILLWAY)),
     Case("budget", "flux", SMALLEST_IMAGE, (SPILLWAY,), vram="4 GB", counts_memory=True),
     Case("disk", "flux", SMALLEST_IMAGE, (STAGED,), free_gib=8, from_disk=True, steps=4),
     # The model is ten times its VRAM and RAM together.

@@ -37,7 +37,9 @@ def rows(products: list[str], count: int) -> Iterator[list[str]]:
         contenders = [peers.dense(weight), convrot, *(ours(weight, product) for product in products)]
         for each in contenders:
             require_close(each[0](x), x @ weight.T)
-        yield [f"{inputs} -> {outputs}", *(f"{each:.0f}" for each in peers.microseconds(contenders, x, 4))]
+        # Stock's kernel fails in a graph's capture, for the shapes that it gives to cuBLAS.
+        times = peers.microseconds(contenders, x, 4, in_graphs=False)
+        yield [f"{inputs} -> {outputs}", *(f"{each:.0f}" for each in times)]
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 
@@ -20,6 +20,7 @@ Product = Callable[[torch.Tensor], torch.Tensor]
 _FEWEST_ROUNDS = 7
 # A card that was idle lowers its clock during the first rounds, which would favour the first contender.
 _FEWEST_SECONDS = 0.25
+_CYCLES_TO_LAUNCH = 1_000_000  # Half a millisecond, more than any contender takes of the host.
 
 
 def rotating(make: Callable[[], Product], nbytes: int) -> list[Product]:
@@ -107,32 +108,51 @@ def packed_bytes(weight: torch.Tensor, bits: int = 4) -> int:
     return MarlinEncoding(bits, GROUP_SIZE).encoded_bytes((weight.shape[0], weight.shape[1]))
 
 
-def microseconds(contenders: Sequence[Sequence[Product]], x: torch.Tensor, fewest_calls: int) -> list[float]:
-    """A call's median time in a replayed graph. The contenders take turns, so that all meet the same clocks."""
-    graphs = []
+def microseconds(
+    contenders: Sequence[Sequence[Product]], x: torch.Tensor, fewest_calls: int, in_graphs: bool = True
+) -> list[float]:
+    """A call's median time on the card. The contenders take turns, so that all meet the same clocks."""
+    batches = []
     for products in contenders:
         calls = [*products] * -(-fewest_calls // len(products))
         calls[0](x)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda.synchronize()
-            graph.capture_begin()
-            for call in calls:
-                call(x)
-            graph.capture_end()
-        graphs.append((graph, len(calls)))
+        batches.append(((_in_graph if in_graphs else _one_by_one)(calls, x), len(calls)))
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + _FEWEST_SECONDS
     while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
-        rounds.append([_replay(graph) / count for graph, count in graphs])
+        rounds.append([_timed(batch) / count for batch, count in batches])
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def _replay(graph: torch.cuda.CUDAGraph) -> float:
+class _Batch(NamedTuple):
+    lead: Callable[[], object]  # Keeps the card busy while the calls are launched.
+    launch: Callable[[], object]
+
+
+def _in_graph(calls: Sequence[Product], x: torch.Tensor) -> _Batch:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        for call in calls:
+            call(x)
+        graph.capture_end()
+    return _Batch(graph.replay, graph.replay)
+
+
+def _one_by_one(calls: Sequence[Product], x: torch.Tensor) -> _Batch:
+    def launch() -> None:
+        for call in calls:
+            call(x)
+
+    return _Batch(lambda: torch.cuda._sleep(_CYCLES_TO_LAUNCH * len(calls)), launch)
+
+
+def _timed(batch: _Batch) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    graph.replay()  # Keeps the card busy while the timed one is launched.
+    batch.lead()
     start.record()
-    graph.replay()
+    batch.launch()
     end.record()
     end.synchronize()
     return 1000 * float(start.elapsed_time(end))

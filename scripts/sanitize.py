@@ -30,6 +30,7 @@ OUR_KERNELS = [word for name in KERNELS for word in ("--kernel-name", f"kne={nam
 # Without ComfyUI, whose allocator hooks the driver as the sanitizer does.
 TESTS = """
 import pytest, sys
+sys.path.insert(0, "../scripts")
 from testbed.in_process import import_checkout
 import_checkout()
 sys.exit(pytest.main(["-q", "--noconftest", "kernels", "-k", sys.argv[1]]))
@@ -48,7 +49,7 @@ def main() -> None:
     if shutil.which("compute-sanitizer") is None:
         sys.exit("compute-sanitizer is not on the PATH.")
     # In torch's pool, a read past a tensor's end would land in memory that is allocated.
-    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": str(CHECKOUT / "scripts")}
+    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     runs = {}
     for tool, group in itertools.product(TOOLS, GROUPS):
         command = ["compute-sanitizer", "--tool", tool, *OPTIONS, *OUR_KERNELS, sys.executable, "-c", TESTS, group]

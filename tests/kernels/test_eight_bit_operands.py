@@ -15,7 +15,7 @@ from spillway.kernels.gguf.blocks import FORMATS
 from spillway.kernels.marlin import packing
 from spillway.kernels.runtime import nvrtc
 from spillway.kernels.runtime.launch import Card
-from testbed.gguf_files import random_blocks
+from testbed.gguf_blocks import random_blocks
 
 WIDTHS = (64, 320, 3072, 15360, launcher.WIDEST)
 
@@ -113,7 +113,7 @@ def test_the_operand_kernel_equals_the_reference_on_floats(kernels, code_dtype, 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_the_operand_kernel_equals_the_reference_on_gguf(kernels, code_dtype, kind):
     shape = 5, 19 * 256
-    blocks = random_blocks(kind, kind, shape[0] * shape[1], 0.02).cpu()
+    blocks = random_blocks(kind, kind, shape[0] * shape[1], 0.02, torch.device("cpu"))
     expected = reference.quantize(gguf.decode(blocks, FORMATS[kind], shape, torch.float16), code_dtype)
     assert_same(kernels.from_gguf(blocks.cuda(), kind, shape, code_dtype), expected)
 

@@ -14,7 +14,7 @@ from spillway.offload_core.encodings.eight_bit import (
 )
 from spillway.offload_core.encodings.gguf import GgufBlocks
 from spillway.offload_core.encodings.marlin import MarlinEncoding, marlin_product, marlin_product_in_bf16
-from testbed.gguf_files import random_blocks
+from testbed.gguf_blocks import random_blocks
 
 SHAPE = 48, 512
 TOLERANCES = {"int8": 0.016, "fp8": 0.045}
@@ -60,7 +60,7 @@ def test_a_packed_weight_gives_what_its_decoded_values_give(operands, device, st
         parts = encoded(encoding, torch.randn(SHAPE, device=device))
     else:
         encoding, own = GgufBlocks(storage), EightBitProduct(operands).otherwise
-        parts = {"blocks": random_blocks("a", storage, SHAPE[0] * SHAPE[1], 0.02).to(device)}
+        parts = {"blocks": random_blocks("a", storage, SHAPE[0] * SHAPE[1], 0.02, device)}
     x, product = torch.randn(FEWEST_ROWS, SHAPE[1], device=device).bfloat16(), EightBitProduct(operands, own)
     dense = encoded(operands, encoding.decode(parts, SHAPE, torch.float32))
     assert torch.equal(product(encoding, x, parts, SHAPE, None), product(operands, x, dense, SHAPE, None))

@@ -168,12 +168,32 @@ def _multiply_int8(x: Operand, weight: Operand, bias: torch.Tensor | None, dtype
 
 
 def _multiply_fp8(x: Operand, weight: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-    """cuBLAS applies a scale for each row only to a bf16 result."""
-    bias = None if bias is None else bias.bfloat16()
+    written = dtype if _fp8_product_writes(dtype, x.codes.device) else torch.bfloat16
+    bias = bias if bias is None or written == dtype else bias.to(written)
     if x.codes.is_cpu:
-        y = x.scales.new_empty(len(x.codes), len(weight.codes), dtype=torch.bfloat16)
+        y = x.scales.new_empty(len(x.codes), len(weight.codes), dtype=written)
         reference.scale_sums(x.codes.float() @ weight.codes.float().t(), x.scales, weight.scales, bias, y)
     else:
-        scales = x.scales[:, None], weight.scales[None]
-        y = torch._scaled_mm(x.codes, weight.codes.t(), *scales, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
-    return y.to(dtype)
+        y = _scaled_product(x, weight, bias, written)
+    return y if written == dtype else y.to(dtype)
+
+
+def _scaled_product(x: Operand, weight: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    scales = x.scales.unsqueeze(1), weight.scales.unsqueeze(0)
+    return torch._scaled_mm(x.codes, weight.codes.t(), *scales, bias, out_dtype=dtype, use_fast_accum=True)
+
+
+@functools.cache
+def _fp8_product_writes(dtype: torch.dtype, device: torch.device) -> bool:
+    """With a scale for each row, torch writes fp16 only in newer versions, and no float32 with a bias."""
+    if dtype != torch.float16 or device.type == "cpu":
+        return dtype != torch.float32
+    codes = torch.zeros(FEWEST_ROWS, WIDTH_MULTIPLE, dtype=FP8, device=device)
+    operand = Operand(codes, torch.ones(FEWEST_ROWS, device=device))
+    try:
+        _scaled_product(operand, operand, operand.scales.to(dtype), dtype)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError):
+        return False
+    return True

@@ -5,6 +5,7 @@ number is an input of the op, so all blocks of one class share a graph.
 """
 
 import itertools
+import sys
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ import torch
 
 _numbers = itertools.count()
 _layers: weakref.WeakValueDictionary[int, Callable[[torch.Tensor], torch.Tensor]] = weakref.WeakValueDictionary()
+_ALIGNMENT = 16
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 
@@ -46,14 +48,30 @@ def _run_layer(x: torch.Tensor, number: torch.Tensor, outputs: int, windows: Seq
     result = _layers[number.tolist()[0]](x)
     if (result.shape[-(len(windows) // 2) - 1], result.dtype) != (outputs, x.dtype):
         raise RuntimeError("A patch has changed the width or type of a layer's result, so it cannot run compiled.")
-    return result.contiguous()
+    is_ready = result.is_contiguous() and not result.data_ptr() % _ALIGNMENT
+    return result if is_ready else result.clone(memory_format=torch.contiguous_format)
 
 
 def _shape_result(x: torch.Tensor, number: torch.Tensor, outputs: int, windows: Sequence[int]) -> torch.Tensor:
     """`windows` has, for each axis of a convolution, the length that it loses and its stride."""
+    _promise_alignment()
     axes = len(windows) // 2
     along = zip(x.shape[x.dim() - axes :], windows[::2], windows[1::2], strict=True)
     return x.new_empty(*x.shape[: -axes - 1], outputs, *((size - lost - 1) // step + 1 for size, lost, step in along))
+
+
+def _promise_alignment() -> None:
+    """Inductor takes a CPU input to be unaligned, and then every result of its op, which it reads value by value."""
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if lowering is None or _OP in lowering.lowerings:
+        return
+
+    def lower(*arguments: Any) -> Any:
+        result = lowering.fallback_handler(_OP)(*arguments)
+        getattr(lowering.V.graph, "unaligned_buffers", set()).discard(result.get_name())
+        return result
+
+    lowering.lowerings[_OP] = lower
 
 
 # The pack may be imported twice, under two names.

@@ -45,3 +45,21 @@ def test_it_gives_the_plain_modules_result_at_any_size_and_after_a_cancel(device
     with torch.no_grad():
         assert torch.equal(compiled(tokens.cpu()), twin.cpu()(tokens.cpu()))
     torch.compiler.reset()
+
+
+@pytest.mark.thorough
+def test_inductor_knows_that_a_layers_result_is_aligned(device):
+    """The graph has only library calls, so that it needs no C++ compiler."""
+    from torch._inductor.utils import run_and_get_code
+
+    layer = torch.nn.Sequential(torch.nn.Linear(128, 128)).requires_grad_(False)
+    x, twin = torch.randn(8, 8, device=device), copy.deepcopy(layer).to(device)
+    widening = torch.randn(8, 128, device=device)
+    layer.forward = torch.compile(lambda x: layer[0](x @ widening))
+    with offload(layer, device), torch.no_grad(), torch._inductor.config.patch(force_disable_caches=True):
+        result, codes = run_and_get_code(layer, x)
+    torch.compiler.reset()
+    assert torch.equal(result, twin(x @ widening))
+    (code,) = (each for each in codes if ".layer." in each)
+    assert "assert_alignment" in code
+    assert "assumed to be not aligned" not in code

@@ -29,7 +29,7 @@ from .encodings.gguf import block_sizes, gguf_kind, gguf_rows, tensor_of, with_g
 from .encodings.marlin import marlin_product, marlin_product_in_bf16
 from .encodings.on_card import float32_low_rank_kernels, low_rank_kernels
 from .encodings.tensor import EncodedWeight
-from .engine.forwards import PURE_LAYERS_FROM
+from .engine.forwards import PURE_LAYERS_FROM, SHORTCUTS
 from .files.checkpoint import Checkpoint, open_checkpoint, read_checkpoint
 from .files.file_map import FileMap, FileSpan, changed_error, files_of, locate, reading
 from .files.file_versions import file_version

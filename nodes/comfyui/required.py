@@ -29,7 +29,7 @@ NAMES = {
         load loaded_size memory_required model_patches_models model_size model_state_dict model_state_dict_for_saving
         partially_load partially_unload patch_hooks patch_model patch_weight_to_device set_attachments unpatch_hooks
         unpatch_model use_ejected""",
-    "comfy.ops": "fp8_ops manual_cast run_every_op",
+    "comfy.ops": "disable_weight_init fp8_ops manual_cast run_every_op",
     "comfy.patcher_extension": "CallbacksMP WrappersMP",
     "comfy.patcher_extension.CallbacksMP": "ON_LOAD",
     "comfy.patcher_extension.WrappersMP": "APPLY_MODEL CALC_COND_BATCH OUTER_SAMPLE SAMPLER_SAMPLE",

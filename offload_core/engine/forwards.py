@@ -4,6 +4,7 @@ import contextlib
 import copy
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ from .plugging import Socket
 # The Python modules whose layers are known to change neither their weight nor themselves, and to return new tensors.
 # An application adds its own.
 PURE_LAYERS_FROM = {f"torch.nn.modules.{name}" for name in ("linear", "conv", "sparse")}
+# For a class of pure layers, what may change a twin's attributes so that it gives the same result sooner for an input.
+SHORTCUTS: dict[type, Callable[[dict[str, Any], Any], None]] = {}
 
 
 class _Forward(Override):
@@ -162,6 +165,8 @@ class LayerForward(_Forward):
         attributes["weight"] = weight
         if "bias" in self._parameters:  # Which spares the layer torch's slow `__getattr__`.
             attributes.setdefault("bias", self._parameters["bias"])
+        if args and (shortcut := SHORTCUTS.get(type(module))):
+            shortcut(attributes, args[0])
         object.__setattr__(twin, "__dict__", attributes)
         return type(module).forward(twin, *args, **kwargs)
 

@@ -29,6 +29,7 @@ from ....offload_core.facade import (
 from .. import flags
 from ..gguf.borrowing import Borrowed
 from ..origin import Kind, Origin
+from ..patches.casting import skip_needless_casts
 from ..patches.hooks import every_hook_patch
 from ..patches.int8 import shorten_int8_layers
 from ..patches.quantized import one_scale, rows_of_quantized
@@ -56,6 +57,7 @@ WORKING_BYTES = 256 * MIB  # What encoding takes of the device.
 _UNCONVERTED = Choice(), None, None
 
 PURE_LAYERS_FROM.add("comfy.ops")
+skip_needless_casts()
 
 watchers: set[str] = set()  # The clients that have the panel open.
 

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
@@ -65,7 +65,7 @@ class EightBitKernels:
 
     def quantize(self, rows: torch.Tensor, code_dtype: torch.dtype) -> Operand:
         rows, row_bytes = _readable(rows)
-        return self._launch(rows.dtype, rows, row_bytes, (len(rows), rows.shape[1]), code_dtype)
+        return self._launch(rows.dtype, rows, row_bytes, rows.shape, code_dtype)
 
     def from_gguf(self, blocks: torch.Tensor, kind: str, shape: tuple[int, int], code_dtype: torch.dtype) -> Operand:
         """A row must be whole blocks."""
@@ -115,15 +115,15 @@ class EightBitKernels:
         kind: SourceKind,
         source: torch.Tensor,
         row_bytes: int,
-        shape: tuple[int, int],
+        shape: Sequence[int],
         code_dtype: torch.dtype,
         groups: tuple[int, int, int] = (0, 0, 0),
     ) -> Operand:
-        codes, scales = source.new_empty(shape, dtype=code_dtype), source.new_empty(shape[0], dtype=torch.float32)
-        gain = 2.0 ** rotation_stages(code_dtype, shape[1]) / LARGEST_CODE[code_dtype]
+        rows, width = shape
+        codes, scales = source.new_empty(rows, width, dtype=code_dtype), source.new_empty(rows, dtype=torch.float32)
         addresses = source.data_ptr(), groups[0], codes.data_ptr(), scales.data_ptr()
-        arguments = _ROWS_ARGUMENTS.pack(*addresses, row_bytes, shape[1], *groups[1:], gain)
-        self._rows_kernel(kind, code_dtype, *shape)(arguments)
+        arguments = _ROWS_ARGUMENTS.pack(*addresses, row_bytes, width, *groups[1:], _gain(code_dtype, width))
+        self._rows_kernel(kind, code_dtype, rows, width)(arguments)
         return Operand(codes, scales)
 
     def _make_rows_kernel(self, kind: SourceKind, code_dtype: torch.dtype, rows: int, width: int) -> Kernel:
@@ -149,9 +149,15 @@ class EightBitKernels:
 
 def _readable(rows: torch.Tensor) -> tuple[torch.Tensor, int]:
     """With the bytes from each to the next. The kernels read 16 at once."""
-    if rows.stride(1) != 1 or (rows.data_ptr() | rows.stride(0) * rows.element_size()) % 16:
-        rows = rows.clone(memory_format=torch.contiguous_format)
-    return rows, rows.stride(0) * rows.element_size()
+    (down, across), size = rows.stride(), rows.element_size()
+    if across != 1 or (rows.data_ptr() | down * size) % 16:
+        return rows.clone(memory_format=torch.contiguous_format), rows.shape[1] * size
+    return rows, down * size
+
+
+@functools.cache
+def _gain(code_dtype: torch.dtype, width: int) -> float:
+    return 2.0 ** rotation_stages(code_dtype, width) / LARGEST_CODE[code_dtype]
 
 
 def _aligned(bias: torch.Tensor | None) -> torch.Tensor | None:

@@ -22,6 +22,8 @@ from .on_card import is_nvidia, kernels_or_none
 PRODUCT_VARIABLE = "SPILLWAY_8_BIT_PRODUCT"
 # With fewer rows a product waits for the weight's bytes, and 8-bit arithmetic would only cost accuracy.
 FEWEST_ROWS = 128
+# fp8 only halves a product, on cards that are fast anyway. A smaller layer saves less than its calls cost the host.
+FEWEST_FP8_WEIGHTS = 1 << 22
 
 _OUTPUTS_MULTIPLE = 16
 _MOST_SUMS = 1 << 26  # An int8 product's are int32, so a video's would take gigabytes at once.
@@ -48,9 +50,9 @@ class EightBit:
     def code_dtype(self) -> torch.dtype:
         return INT8 if self.product == "int8" else FP8
 
-    @staticmethod
-    def takes(shape: Shape) -> bool:
-        return not (shape[0] % _OUTPUTS_MULTIPLE or shape[1] % WIDTH_MULTIPLE) and shape[1] <= WIDEST
+    def takes(self, shape: Shape) -> bool:
+        fits = not (shape[0] % _OUTPUTS_MULTIPLE or shape[1] % WIDTH_MULTIPLE) and shape[1] <= WIDEST
+        return fits and (self.product == "int8" or math.prod(shape) >= FEWEST_FP8_WEIGHTS)
 
     def encoded_bytes(self, shape: Shape) -> int:
         return shape[0] * (shape[1] + torch.float32.itemsize)
@@ -93,13 +95,13 @@ class EightBitProduct:
     def __call__(
         self, encoding: Any, x: torch.Tensor, parts: Parts, shape: Shape, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        if len(x) < FEWEST_ROWS or x.dtype not in FLOAT_TYPES:
+        if x.shape[0] < FEWEST_ROWS or x.dtype not in FLOAT_TYPES:
             return self.otherwise(encoding, x, parts, shape, bias)
         multiply = _multiply_int8 if self.operands.code_dtype == INT8 else _multiply_fp8
         return multiply(self.operands.quantized(x), self._weight(encoding, parts, shape, x.device), bias, x.dtype)
 
     def _weight(self, encoding: Any, parts: Parts, shape: Shape, device: torch.device) -> Operand:
-        if encoding == self.operands:
+        if isinstance(encoding, EightBit) and encoding.product == self.operands.product:
             return Operand(parts["codes"], parts["scales"])
         kernels, code_dtype = kernels_for(device), self.operands.code_dtype
         if kernels and isinstance(encoding, MarlinEncoding) and "order" not in parts:
@@ -141,8 +143,11 @@ def eight_bit_for(device: torch.device) -> EightBit:
     return EightBit(product)
 
 
-def multiplies_faster_in_eight_bits(device: torch.device) -> bool:
-    return is_nvidia(device, _SINCE["int8"][0])
+def faster_eight_bit_for(device: torch.device) -> EightBit | None:
+    try:
+        return None if device.type == "cpu" else eight_bit_for(device)
+    except ValueError:
+        return None
 
 
 @functools.cache
@@ -152,12 +157,12 @@ def kernels_for(device: torch.device) -> EightBitKernels | None:
 
 
 def _multiply_int8(x: Operand, weight: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-    rows, outputs, by_column = len(x.codes), len(weight.codes), weight.codes.t()
+    rows, outputs = x.codes.shape[0], weight.codes.shape[0]
     y, kernels = x.scales.new_empty(rows, outputs, dtype=dtype), kernels_for(x.codes.device)
     if kernels and kernels.multiplies:
         kernels.multiply_int8(x, weight, bias, y)
         return y
-    slices = min(-(-rows * outputs // _MOST_SUMS), rows // FEWEST_ROWS)
+    by_column, slices = weight.codes.t(), min(-(-rows * outputs // _MOST_SUMS), rows // FEWEST_ROWS)
     for codes, scales, target in zip(
         *(each.tensor_split(slices) if slices > 1 else [each] for each in (*x, y)), strict=True
     ):

@@ -68,13 +68,15 @@ def with_decoding(profile: Profile, weights: Sequence[Weight], sizes: Sequence[W
     return Profile(uses, profile.link_bytes_per_second)
 
 
-def estimated_eight_bit(weights: Sequence[Weight], profile: Profile) -> tuple[Profile, list[WeightSize]] | None:
+def estimated_eight_bit(
+    weights: Sequence[Weight], profile: Profile, operands: EightBit
+) -> tuple[Profile, list[WeightSize]] | None:
     """The step and the sizes with `compute = 8-bit`. None means that no layer would change."""
     sizes, faster = [], set()
     for rank, weight in enumerate(weights):
         sizes.append(WeightSize(weight.form.wire.nbytes, weight.form.resident.nbytes))
         served = weight.storage.to_serve(weight.stored)
-        if not (_is_in_trunk(weight) and EightBit.takes(shape := (served.shape[0], served.shape[1]))):
+        if not (_is_in_trunk(weight) and operands.takes(shape := (served.shape[0], served.shape[1]))):
             continue
         if is_plain(served):
             faster.add(rank)

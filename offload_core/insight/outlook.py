@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from ..encodings.choices import ENCODINGS
-from ..encodings.eight_bit import multiplies_faster_in_eight_bits
+from ..encodings.eight_bit import faster_eight_bit_for
 from ..planner.forecast import Forecast, Point, SlowSource, WeightSize, curve, point_at
 from ..planner.step_model import Profile
 from ..streaming.trace import RunStats
@@ -51,9 +51,8 @@ class Forecasts:
             if rate := decoding_bytes_per_second(max(weights, key=lambda each: each.form.served.nbytes), choice):
                 decoding = with_decoding(profile, weights, estimate.sizes, rate)
                 self.encoded[name] = Forecast(decoding, estimate.sizes, fixed_bytes + estimate.scratch, page_bytes)
-        faster = (
-            weights and multiplies_faster_in_eight_bits(weights[0].device) and estimated_eight_bit(weights, profile)
-        )
+        operands = faster_eight_bit_for(weights[0].device) if weights else None
+        faster = operands and estimated_eight_bit(weights, profile, operands)
         self.eight_bit = Forecast(*faster, fixed_bytes, page_bytes) if faster else None
 
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from spillway.offload_core import offload
 from spillway.offload_core.backends import cpu
 from spillway.offload_core.base.sizes import GIB, MIB, parse_size
+from spillway.offload_core.encodings.eight_bit import EightBit
 from spillway.offload_core.insight.advice import Headroom, best_remedy, link_advice
 from spillway.offload_core.insight.insight import Place
 from spillway.offload_core.insight.outlook import Forecasts, Limit, Outlook
@@ -287,7 +288,7 @@ def test_layers_are_listed_in_running_order_with_their_place(mapped, device):
 
 def test_8_bit_is_advised_where_compute_is_the_limit_and_the_card_has_it(streamed, monkeypatch):
     assert outlook(streamed, compute_seconds=3).seconds_in_eight_bits() is None
-    monkeypatch.setattr("spillway.offload_core.insight.outlook.multiplies_faster_in_eight_bits", lambda _: True)
+    monkeypatch.setattr("spillway.offload_core.insight.outlook.faster_eight_bit_for", lambda _: EightBit("int8"))
     advised = remedy(outlook(streamed, compute_seconds=3, step_seconds=3))
     assert advised == ("compute", "8-bit", (pytest.approx(1.85, 0.03), False), True)
     assert remedy(link := outlook(streamed)) is None

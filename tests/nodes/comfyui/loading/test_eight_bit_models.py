@@ -32,6 +32,7 @@ def products(monkeypatch, shared_cache):
     """Gets the width of each 8-bit product. The picture's 25 rows count as many, and the prompt's 8 do not."""
     widths, quantized = [], eight_bit.EightBitProduct._weight
     monkeypatch.setattr(eight_bit, "FEWEST_ROWS", 17)
+    monkeypatch.setattr(eight_bit, "FEWEST_FP8_WEIGHTS", 0)
     monkeypatch.setenv(eight_bit.PRODUCT_VARIABLE, "int8")  # On any card.
     monkeypatch.setattr(
         eight_bit.EightBitProduct, "_weight", lambda *given: widths.append(given[3]) or quantized(*given)
@@ -78,6 +79,16 @@ def test_any_storage_gives_one_result_near_its_own(models, monkeypatch, caplog, 
     assert torch.equal(run(at_residency(model, 0)), result)
     assert 0 < report(model).peak_vram_bytes <= report(model).budget_bytes
     assert 0 < distance(result, run(with_budget(model, compute="as stock"))) < {"int8": 0.02, "fp8": 0.05}[product]
+
+
+@pytest.mark.parametrize("product", ["fp8", "int8"])
+def test_only_fp8_leaves_small_layers_in_16_bits(models, monkeypatch, products, product):
+    model = load_ours(models.flux())
+    smallest = model.model.diffusion_model.double_blocks[0].img_attn.proj.weight.numel()
+    monkeypatch.setenv(eight_bit.PRODUCT_VARIABLE, product)
+    monkeypatch.setattr(eight_bit, "FEWEST_FP8_WEIGHTS", smallest + 1)
+    run(in_eight_bits(model))
+    assert (min(outputs * inputs for outputs, inputs in products) > smallest) == (product == "fp8")
 
 
 def test_a_stock_models_other_branches_and_its_saved_weights_stay_exact(models):

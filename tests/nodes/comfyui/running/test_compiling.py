@@ -62,7 +62,8 @@ def assert_near(result, expected):
 
 
 @pytest.mark.parametrize("kind", ["stock", "gguf in 8 bits"])
-def test_a_class_of_blocks_compiles_once_whatever_the_budget_and_the_lora(models, backend, kind):
+def test_a_class_of_blocks_compiles_once_whatever_the_budget_and_the_lora(models, backend, kind, monkeypatch):
+    monkeypatch.setenv("SPILLWAY_8_BIT_PRODUCT", "int8")  # fp8 leaves such small layers alone.
     if kind == "stock":
         plain = with_budget(stock := with_attention(load_stock(models.flux())))
         compiled = with_budget(by_block(stock, backend))

@@ -10,6 +10,7 @@ PACKING, LOSSLESS = "Spillway lossless, first load", "Spillway lossless"
 ROUTES = {SPILLWAY: "direct", PACKING: "direct", LOSSLESS: "direct", PINNED: "pinned", STAGED: "staged"}
 FLAGS = {MMGP: ["--disable-dynamic-vram"], FAST_DISK: ["--fast-disk"]}
 UNCHANGED, MORE_VRAM, ALL_IN_VRAM = "no change", "2 GB more", "all in VRAM"
+STAGED_RAM = "2 GB"  # What the contender that stages has in place of `auto`.
 STEPS = 10
 STEPS_TIMED = 7  # The last ones. Every contender has settled by then.
 
@@ -32,7 +33,7 @@ class Case:
     free_gib: int | None = None
     lora: bool = False
     vram: str = "auto"
-    ram: str = "2 GB"  # For the contender that stages.
+    ram: str = "auto"
     resident_case: str | None = None  # The same work with everything in VRAM.
     counts_memory: bool = False  # Empties torch's cache between steps, so its times mean nothing.
     from_disk: bool = False  # Spillway is told that the system has no more RAM than its budget.
@@ -65,6 +66,7 @@ EIGHT_BIT = (
 CASES = (
     Case("bf16", "flux", IMAGES, (*EXACT, PACKING, MMGP, PINNED, STAGED, FAST_DISK), free_gib=8, resident_case="fits"),
     Case("2-gb-more", "flux", IMAGES, (SPILLWAY,), free_gib=10, resident_case="fits"),
+    Case("little-ram", "flux", SMALLEST_IMAGE, BOTH, free_gib=8, ram=STAGED_RAM),
     Case("lora", "flux", IMAGES, EXACT, free_gib=8, lora=True, resident_case="lora-fits"),
     Case("int8", "flux-int8", IMAGES, BOTH, free_gib=6, resident_case="int8-fits"),
     Case("fp8", "flux-fp8", SMALLEST_IMAGE, BOTH, free_gib=8),
@@ -95,7 +97,7 @@ CASES = (
     replace(SDXL, name="sdxl-8-bit", contenders=(SPILLWAY,), compute="8-bit", beside=("sdxl", SPILLWAY)),
     replace(WAN, name="wan-8-bit", compute="8-bit", beside=("wan", SPILLWAY)),
     Case("budget", "flux", SMALLEST_IMAGE, (SPILLWAY,), vram="4 GB", counts_memory=True),
-    Case("disk", "flux", SMALLEST_IMAGE, (STAGED,), free_gib=8, from_disk=True, steps=4),
+    Case("disk", "flux", SMALLEST_IMAGE, (STAGED,), free_gib=8, ram=STAGED_RAM, from_disk=True, steps=4),
     # The model is ten times its VRAM and RAM together.
     Case("ten-times", "flux", SMALLEST_IMAGE, (STAGED,), vram="1.2 GB", ram="1 GB", from_disk=True, steps=4),
 )

@@ -22,6 +22,7 @@ from cases import (
     PACKING,
     ROUTES,
     STAGED,
+    STAGED_RAM,
     UNCHANGED,
     Case,
     Result,
@@ -82,17 +83,17 @@ def _encode(case: Case, folder: Path) -> float:
 
 
 def _short_of_ram(case: Case) -> contextlib.AbstractContextManager[object]:
-    """Only the reading is replaced. What Spillway then leaves to the disk is read past the page cache."""
+    """It gets no more of the page cache than its budget. What it leaves to the disk is read past that cache."""
     total = system_ram().total
     reading = Ram(total, headroom(total) + (parse_size(case.ram).nbytes or 0))
-    return mock.patch.object(share, "system_ram", lambda: reading)
+    return mock.patch.multiple(share, system_ram=lambda: reading, _only_for_cache=lambda *_: 0)
 
 
 def _load(contender: str, case: Case, folder: Path) -> Any:
     path = str(folder / f"{case.model}.safetensors")
     if contender in ROUTES:
         os.environ[ROUTE_VARIABLE] = ROUTES[contender]
-        ram = case.ram if contender == STAGED else "auto"
+        ram = STAGED_RAM if contender == STAGED and case.ram == "auto" else case.ram
         weights = "lossless" if contender in (PACKING, LOSSLESS) else case.weights
         model = SetVRAMBudget.execute(
             load_with_offload(path, weights=weights), vram=case.vram, ram=ram, compute=case.compute

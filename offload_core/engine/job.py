@@ -13,6 +13,7 @@ from ..planner.job import FEWEST_PASSES_TO_DISPLACE, Share, Stage, plan_job
 from ..ram import read_ahead
 from ..ram.locker import locked_size
 from ..ram.share import Planned
+from . import disk_rates
 from .engine import Engine
 
 # A ring of so many of the largest weight keeps the link busy.
@@ -34,6 +35,8 @@ def share_out(running: Engine, job: Sequence[Expected], next_job: Sequence[Path]
     """`job` starts with the running model, and goes on in the order of use, round to the one before it."""
     read_ahead.stop()
     engines = [each.model for each in job if isinstance(each.model, Engine)]
+    for engine in engines:
+        disk_rates.learn_from_last_step(engine)
     ram_bytes, lockable_bytes = running.host.share.of_all_models()
     staging_bytes = running.host.room().staging_bytes + sum(each.host.staging_bytes for each in engines[1:])
     stages = [_stage(each, running) for each in job]
@@ -87,6 +90,8 @@ def _stage(expected: Expected, running: Engine) -> Stage:
         vram_cap=allowance.cap,
         lock_cap=host.share.budget.resolve(host.share.total_bytes),
         priority=host.priority,
+        streamed_bytes=host.streamed_from_files(),
+        hidden_bytes=disk_rates.hidden_bytes(engine),
     )
 
 

@@ -98,6 +98,10 @@ class FileMap(mmap.mmap):
         if self._guard.has_faulted or any(view.guard.has_faulted for view in self._link_views):
             raise CheckpointError(f"{self.path} could not be read. Check its disk. {_LOAD_AGAIN}")
 
+    @property
+    def disk(self) -> int:
+        return os.fstat(self._descriptor).st_dev
+
     def is_same_file(self, descriptor: int) -> bool:
         return os.path.sameopenfile(descriptor, self._descriptor)
 

@@ -1,15 +1,18 @@
-"""Divides VRAM and RAM among the models of a job that repeats, from sizes and counts alone.
+"""Divides VRAM and RAM among the models of a job that repeats, from sizes and counts.
 
 Evicting the least recently used weight fails on such a job: each goes just before its next turn. So every model keeps a
 fixed part of its weights, and the rest passes through memory that the models use in turn.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 # Taking another model's VRAM saves all passes but the first, and costs that model one. So it pays from three.
 FEWEST_PASSES_TO_DISPLACE = 3
 _AREAS_TRIED = 64
+# A byte that the device waits for weighs as much as this many that are read while it computes.
+_COST_OF_WAITING = 10
 
 
 class Stage(NamedTuple):
@@ -24,6 +27,8 @@ class Stage(NamedTuple):
     vram_cap: int | None = None
     lock_cap: int | None = None
     priority: int = 0
+    streamed_bytes: int = 0  # Of `ram_bytes`, in a pass of its last run. The plan counts on no less.
+    hidden_bytes: int = 0  # What the disk can read during a pass without slowing it.
 
 
 class Share(NamedTuple):
@@ -39,17 +44,20 @@ def plan_job(
     """`vram_bytes` has what each device offers to weights and activations together."""
     ranked = sorted(range(len(stages)), key=lambda index: (-stages[index].priority, -stages[index].passes))
     running, lasting = _residents(stages, ranked, vram_bytes)
-    every_pass = [_not_resident(stage, each) for stage, each in zip(stages, running, strict=True)]
-    every_job = [_not_resident(stage, each) for stage, each in zip(stages, lasting, strict=True)]
-    area, kept = _best_area(stages, ranked, every_pass, every_job, max(0, ram_bytes))
+    readers = [
+        _Reader(stage, _not_resident(stage, running[index]), _not_resident(stage, lasting[index]))
+        for index, stage in enumerate(stages)
+    ]
+    area, kept = _best_area(readers, ranked, max(0, ram_bytes))
     shares = {}
     for index in sorted(ranked, key=lambda index: not stages[index].passes):
-        stage, passing = stages[index], min(area, max(0, every_job[index] - kept[index]))
+        stage, every_pass, every_job = readers[index]
+        passing = min(area, max(0, every_job - kept[index]))
         wanted = kept[index] + passing * (stage.passes > 1)  # Locking pays only for a second use.
         wanted = wanted if stage.lock_cap is None else min(wanted, stage.lock_cap)
         # What it does not stream now is not set aside, though it may lock that too if nobody else has.
         lockable = min(wanted, max(0, lockable_bytes))
-        lockable_bytes -= min(lockable, kept[index], every_pass[index])
+        lockable_bytes -= min(lockable, kept[index], every_pass)
         is_modest = stage.passes and not _displaces(stage) and lasting[index] < stage.vram_bytes
         cap = lasting[index] + stage.streaming_bytes if is_modest else None
         shares[index] = Share(cap, kept[index], passing, lockable)
@@ -61,7 +69,8 @@ def _displaces(stage: Stage) -> bool:
 
 
 def _not_resident(stage: Stage, resident_bytes: int) -> int:
-    return stage.ram_bytes - stage.ram_bytes * resident_bytes // max(1, stage.vram_bytes)
+    expected = stage.ram_bytes - stage.ram_bytes * resident_bytes // max(1, stage.vram_bytes)
+    return min(stage.ram_bytes, max(expected, stage.streamed_bytes))
 
 
 def _residents(
@@ -102,36 +111,51 @@ def _beyond_streaming(stage: Stage, resident_bytes: int) -> int:
     return resident_bytes - stage.streaming_bytes * (resident_bytes == stage.vram_bytes)
 
 
-def _best_area(
-    stages: Sequence[Stage], ranked: Sequence[int], every_pass: Sequence[int], every_job: Sequence[int], ram_bytes: int
-) -> tuple[int, list[int]]:
-    """The size of the RAM that models use in turn, and what each then keeps, such that the least is read from disk."""
+class _Reader(NamedTuple):
+    """A stage, with the bytes that it needs from RAM or the disk."""
+
+    stage: Stage
+    every_pass: int
+    every_job: int
+
+    def cost(self, kept: int, area: int) -> int:
+        def of_reading(nbytes: int) -> int:
+            return max(0, nbytes) + _COST_OF_WAITING * max(0, nbytes - self.stage.hidden_bytes)
+
+        return of_reading(self.every_job - kept) + (self.stage.passes - 1) * of_reading(self.every_pass - kept - area)
+
+    def gains(self, area: int) -> Iterator[tuple[int, int]]:
+        """What each further byte that it keeps saves, and up to how many. That only ever falls."""
+        bends = (
+            each - less for each in (self.every_pass - area, self.every_job) for less in (0, self.stage.hidden_bytes)
+        )
+        for start, end in itertools.pairwise(sorted({max(0, each) for each in (0, self.every_pass, *bends)})):
+            yield self.cost(start, area) - self.cost(start + 1, area), end
+
+
+def _best_area(readers: Sequence[_Reader], ranked: Sequence[int], ram_bytes: int) -> tuple[int, list[int]]:
+    """The size of the RAM that models use in turn, and what each then keeps, such that the disk costs least."""
+    in_job = {index: readers[index] for index in ranked if readers[index].stage.passes}
 
     def kept_beside(area: int) -> list[int]:
-        kept, left = [0] * len(stages), ram_bytes - area
-        in_job = [index for index in ranked if stages[index].passes]
-        repeated = [max(0, each - area) * (stage.passes > 1) for stage, each in zip(stages, every_pass, strict=True)]
-        rounds = [
-            (index, wanted[index])
-            for priority in sorted({stage.priority for stage in stages}, reverse=True)
-            for wanted in (repeated, every_pass, every_job)
-            for index in in_job
-            if stages[index].priority == priority
+        offers = [
+            ((-reader.stage.priority, -gain, wanted > reader.every_pass), index, wanted)
+            for index, reader in in_job.items()
+            for gain, wanted in reader.gains(area)
         ]
+        rounds = [(index, wanted) for _, index, wanted in sorted(offers, key=lambda offer: offer[0])]
         # Bytes that stay in VRAM come last, even after models that this job does not run.
-        rounds += [(index, stages[index].ram_bytes) for index in sorted(ranked, key=lambda each: each in in_job)]
+        rounds += [(index, readers[index].stage.ram_bytes) for index in sorted(ranked, key=in_job.__contains__)]
+        kept, left = [0] * len(readers), ram_bytes - area
         for index, wanted in rounds:
             taken = min(left, max(0, wanted - kept[index]))
             kept[index], left = kept[index] + taken, left - taken
         return kept
 
-    def disk_bytes(area: int) -> int:
-        return sum(
-            max(0, once - kept) + (stage.passes - 1) * max(0, again - kept - area)
-            for stage, kept, again, once in zip(stages, kept_beside(area), every_pass, every_job, strict=True)
-            if stage.passes
-        )
+    def cost(area: int) -> int:
+        kept = kept_beside(area)
+        return sum(reader.cost(kept[index], area) for index, reader in in_job.items())
 
-    fits = sum(each for stage, each in zip(stages, every_job, strict=True) if stage.passes) <= ram_bytes
-    area = 0 if fits else min((ram_bytes * part // _AREAS_TRIED for part in range(_AREAS_TRIED + 1)), key=disk_bytes)
+    fits = sum(reader.every_job for reader in in_job.values()) <= ram_bytes
+    area = 0 if fits else min((ram_bytes * part // _AREAS_TRIED for part in range(_AREAS_TRIED + 1)), key=cost)
     return area, kept_beside(area)

@@ -119,6 +119,10 @@ class HostMemory:
         """What streams and is not locked, or not yet."""
         return sum(source.nbytes for source in self._traffic.streamed if self._locker.pieces(source) is None)
 
+    def streamed_from_files(self) -> int:
+        """What the weights that stream would take of the RAM."""
+        return sum(locked_size(source) for source in self._traffic.streamed if source.files)
+
     def routes_taken(self) -> list[str]:
         """By the weights that stream."""
         taken = set(map(self._locker.route_of, self._traffic.streamed))
@@ -139,7 +143,7 @@ class HostMemory:
     def lockable_without_budget(self) -> int:
         """What the system would let this model lock for its weights."""
         by_others = locked_by_all_models() - self.locked_bytes
-        return max(0, min(self.share.of_all_models()) - by_others - self.room().staging_bytes) * self._may_lock
+        return max(0, self.share.of_all_models()[1] - by_others - self.room().staging_bytes) * self._may_lock
 
     def prepare(self, traffic: Traffic) -> None:
         """Start reading what the coming step needs first."""

@@ -82,7 +82,7 @@ class RamShare:
         cap = self.budget.resolve(ram.total)
         cap = ram.total if cap is None else cap
         allowed = min(cap, usable, self._committable(ram.committable + held - for_system, noise))
-        staging = _staging_bytes(min(model_bytes, cap, max(allowed, 4 * _STAGING_UNDER_PRESSURE)))
+        staging = _staging_bytes(min(model_bytes, cap, max(min(allowed, ram.total // 16), 4 * _STAGING_UNDER_PRESSURE)))
         self.allowed_bytes = max(allowed, staging)
         known = locked_by_all_models() + application.locked_bytes
         lockable = self._locking_limit(ram, known, noise) - (known - locked)
@@ -92,7 +92,7 @@ class RamShare:
                 min(allowed - private_bytes, lockable) - staging, self.locking_ceiling, self.planned.lockable_bytes
             ),
             budgeted_bytes=cap - private_bytes - staging,
-            ram_bytes=usable - private_bytes - staging,
+            ram_bytes=usable + _only_for_cache(ram, application) - private_bytes - staging,
             holds_private=private_bytes + staging <= allowed,
         )
 
@@ -101,7 +101,8 @@ class RamShare:
         ram, locked, application = system_ram(), locked_by_all_models(), self.application_ram()
         noise = headroom(ram.total) // 4
         usable = _usable_by_all(unlocked_available(ram) + locked - _margin(ram, application), noise)
-        return usable, self._locking_limit(ram, locked + application.locked_bytes, noise) - application.locked_bytes
+        limit = self._locking_limit(ram, locked + application.locked_bytes, noise) - application.locked_bytes
+        return usable + _only_for_cache(ram, application), min(usable, limit)
 
     def _locking_limit(self, ram: Ram, known_bytes: int, noise: int) -> int:
         """What our models and the application may lock together. They have `known_bytes` now."""
@@ -116,6 +117,11 @@ class RamShare:
 
 def _margin(ram: Ram, application: ApplicationRam) -> int:
     return max(headroom(ram.total), application.wanted_free_bytes + headroom(ram.total) // 2)
+
+
+def _only_for_cache(ram: Ram, application: ApplicationRam) -> int:
+    """The part of the margin that cached weights may fill. They count as available, and the system can evict them."""
+    return _margin(ram, application) - headroom(ram.total) // 2
 
 
 def _staging_bytes(whole: int) -> int:

@@ -50,6 +50,12 @@ class Tracer:
         self._plain_seconds: tuple[float, ...] = ()
         self._copying = StepTrace()
         self._clearest: _Sample | None = None
+        self._least_compute_seconds, self._best_link_rate = math.inf, 0.0
+
+    def seconds_to_spare(self, streamed_bytes: int) -> float:
+        """For how long a step that streams so much computes with the link idle. It is 0 until one has been timed."""
+        is_known = self._best_link_rate and self._least_compute_seconds < math.inf
+        return max(0.0, self._least_compute_seconds - streamed_bytes / self._best_link_rate) if is_known else 0.0
 
     def profile_to_show(self) -> Profile | None:
         """A profile for forecasts, even where the planner has none: staged, or all resident. Safe from any thread."""
@@ -123,6 +129,8 @@ class Tracer:
                 if self.profile is None and not staging:
                     self.profile = trace.profile(self._rank, timing.link_bytes_per_second)
                 self._keep_if_clearer(trace, staging, copying)
+                self._least_compute_seconds = min(self._least_compute_seconds, timing.step_seconds - waiting)
+                self._best_link_rate = max(self._best_link_rate, timing.link_bytes_per_second or 0.0)
             elif len(self._plain_seconds) < _PLAIN_STEPS_KEPT:
                 self._plain_seconds += (timing.step_seconds,)
 
@@ -137,6 +145,7 @@ class Tracer:
 
     def _forget_profiles(self) -> None:
         self.profile, self._clearest, self._plain_seconds = None, None, ()
+        self._least_compute_seconds = math.inf
 
     def _wants_a_clearer_step(self) -> bool:
         return self._warm and not self._sampled_for_watcher and (self._clearest is None or any(self._clearest.flaws))

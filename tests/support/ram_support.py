@@ -13,6 +13,7 @@ from spillway.offload_core.base.system_ram import headroom
 from spillway.offload_core.files import file_map
 from spillway.offload_core.files.checkpoint import open_checkpoint
 from spillway.offload_core.files.file_reads import NativeRead, NativeReads
+from spillway.offload_core.ram import share
 from spillway.system.native_calls import PythonCall
 
 
@@ -48,7 +49,7 @@ class Driver:
 class Container:
     """Control group files like the kernel's, with the limit on the group above the process's own."""
 
-    def __init__(self, monkeypatch, folder, version=2, limit=4 * GIB):
+    def __init__(self, monkeypatch, folder, version=2, limit=4 * GIB, caches_in_margin=False):
         self.limit, self._version = limit, version
         self._group = folder / ("pod" if version == 2 else "memory/pod")
         (self._group / "worker").mkdir(parents=True)
@@ -63,6 +64,8 @@ class Container:
         self.leave_for_weights(limit // 2)
         monkeypatch.setattr(system_ram, "MEMBERSHIP", folder / "membership")
         monkeypatch.setattr(system_ram, "CONTROL_GROUPS", folder)
+        if not caches_in_margin:  # Half of it would hold any test's model.
+            monkeypatch.setattr(share, "_only_for_cache", lambda *_: 0)
 
     def leave_for_weights(self, nbytes):
         usage = self._group / ("memory.current" if self._version == 2 else "memory.usage_in_bytes")

@@ -11,6 +11,7 @@ from core_support import size_of
 from ram_support import stack_on_file
 
 from spillway.offload_core import offload
+from spillway.offload_core.engine import disk_rates
 from spillway.offload_core.engine.job import Expected, share_out
 from spillway.offload_core.files.file_map import locate
 from spillway.offload_core.ram import read_ahead, share
@@ -51,12 +52,15 @@ class Model:
 def job(tmp_path, device, monkeypatch):
     """Gives models with these passes. `vram` and `ram` are in models."""
 
-    def make(passes, vram, ram):
+    def make(passes, vram, ram, hides_the_disk=False):
         models = [Model(tmp_path / f"{index}.safetensors", device, each) for index, each in enumerate(passes)]
         size, staging = models[0].size, 1 << 20
         monkeypatch.setenv(LIMIT_VARIABLE, f"{int(vram * size) >> 10} KB")
         monkeypatch.setattr(share, "_LARGEST_STAGING", staging)
         monkeypatch.setattr(share.RamShare, "of_all_models", lambda _: (int(ram * size) + staging * len(models),) * 2)
+        monkeypatch.setattr(disk_rates, "_bytes_per_second", {})
+        if not hides_the_disk:  # How much a step hides depends on this machine.
+            monkeypatch.setattr(disk_rates, "hidden_bytes", lambda _: 0)
         return models, size
 
     return make
@@ -79,6 +83,21 @@ def test_a_job_reads_only_what_vram_and_ram_together_cannot_keep(job, monkeypatc
     assert encoder.cached_bytes() + model.cached_bytes() < 1.15 * size
     assert encoder.handle.report().resident_bytes < 0.1 * size
     assert model.handle.report().disk_bytes_per_step == 0
+
+
+def test_steps_with_time_to_spare_read_from_disk_once_its_rate_is_known(job, monkeypatch):
+    (encoder, model), size = job(passes=(1, 4), vram=0.7, ram=1.0, hides_the_disk=True)
+    monkeypatch.setattr(model.engine.tracer, "seconds_to_spare", lambda _: 1000.0)
+    monkeypatch.setattr(disk_rates, "_SMALLEST_WAIT", 2.0)  # No step teaches it.
+    for _ in range(2):
+        bytes_read_by_job([encoder, model])
+    assert model.handle.report().disk_bytes_per_step == 0
+    assert encoder.handle.report().disk_bytes_per_step > 0.2 * size
+    monkeypatch.setattr(disk_rates, "_SMALLEST_WAIT", 0.0)
+    for _ in range(2):
+        bytes_read_by_job([encoder, model])
+    assert model.handle.report().disk_bytes_per_step > 0.2 * size
+    assert encoder.handle.report().disk_bytes_per_step < 0.1 * size
 
 
 def test_two_experts_each_have_all_their_weights_in_ram_while_they_run(job):

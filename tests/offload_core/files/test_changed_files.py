@@ -70,6 +70,7 @@ def test_every_way_to_the_weights_refuses_a_changed_file(mapped, device, tmp_pat
 @pytest.mark.parametrize("how", ["moved", "deleted"])
 def test_a_file_that_is_only_moved_or_deleted_still_serves(mapped, device, tmp_path, monkeypatch, how):
     monkeypatch.setattr(share, "system_ram", lambda: Ram(4 * GIB, headroom(4 * GIB) + size_of(mapped[1]) // 2))
+    monkeypatch.setattr(share, "_only_for_cache", lambda *_: 0)
     handle, path = offload(mapped[0], device, vram=size_of(mapped[1]) // 4), tmp_path / "stack.safetensors"
     if how == "moved":
         path.rename(tmp_path / "elsewhere")

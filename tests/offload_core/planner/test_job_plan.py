@@ -39,6 +39,18 @@ def test_what_stays_in_vram_gets_no_ram_and_what_every_step_reads_comes_first():
     assert [each.kept_bytes for each in (encoder, model, vae)] == [900, 2200 - 480, 20]
 
 
+def test_a_model_that_has_streamed_more_than_expected_keeps_that():
+    assert planned([ENCODER, MODEL._replace(streamed_bytes=1600), VAE], vram=800, ram=2000)[1].kept_bytes == 1600
+
+
+def test_a_few_steps_that_hide_the_disk_leave_their_ram_to_the_encoder():
+    def kept(passes):
+        return [each.kept_bytes for each in planned([ENCODER, stage(2200, passes, hidden_bytes=250)], 800, 2000)]
+
+    assert kept(4) == [460 + 250, 1540 - 250]
+    assert kept(30) == [460, 1540]  # Thirty times the reading is not worth the one wait.
+
+
 def test_two_experts_take_turns_in_the_ram_that_neither_keeps():
     for share in planned([stage(1000, 10), stage(1000, 10)], vram=140, ram=1280):
         assert (share.kept_bytes, share.passing_bytes) == (280, 720)
@@ -58,6 +70,8 @@ stages = st.builds(
     priority=st.integers(0, 2),
     vram_cap=st.none() | st.integers(40, 3000),
     lock_cap=st.none() | st.integers(0, 3000),
+    streamed_bytes=st.integers(0, 3000),
+    hidden_bytes=st.integers(0, 1000),
 )
 
 

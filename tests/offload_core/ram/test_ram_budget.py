@@ -117,6 +117,19 @@ def test_short_of_ram_a_fixed_share_is_cached_and_the_rest_passes_the_cache_by(
     assert sum(nbytes for _, nbytes in past) >= now.disk_bytes_per_step
 
 
+def test_half_of_the_systems_margin_may_be_cached_and_none_of_it_locked(mapped, device, monkeypatch, tmp_path):
+    container, size = Container(monkeypatch, tmp_path, caches_in_margin=True), size_of(mapped[1])
+    half = headroom(container.limit) // 2
+    container.leave_for_weights(2 * size - half)
+    handle = offload(mapped[0], device, vram=size // 4)
+    now = settle(handle, *mapped)
+    assert (now.staged_bytes_per_step, now.disk_bytes_per_step) == (now.streamed_bytes_per_step, 0)
+    container.leave_for_weights(-2 * half)
+    handle.free_ram()
+    now = settle(handle, *mapped)
+    assert now.disk_bytes_per_step == now.streamed_bytes_per_step > 0
+
+
 @pytest.mark.parametrize("state", ["running", "idle"])
 def test_under_pressure_locked_ram_is_given_back_and_later_taken_again(
     mapped, driver, device, container, monkeypatch, state

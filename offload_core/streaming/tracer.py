@@ -18,6 +18,8 @@ _LAYERS_TIMED_EVERY = 16
 _STEPS_TO_SETTLE = 3
 # Their median then stands, since each change of it costs new forecasts.
 _PLAIN_STEPS_KEPT = 7
+# The link and the disk drift by less than this between samples. A step that is slower still was held up by the host.
+_MOST_DRIFT = 2
 
 
 class _Unread(NamedTuple):
@@ -51,6 +53,7 @@ class Tracer:
         self._copying = StepTrace()
         self._clearest: _Sample | None = None
         self._least_compute_seconds, self._best_link_rate = math.inf, 0.0
+        self._waiting_share = self._waiting_per_byte = 0.0  # Of the run's last step that timed its layers.
 
     def seconds_to_spare(self, streamed_bytes: int) -> float:
         """For how long a step that streams so much computes with the link idle. It is 0 until one has been timed."""
@@ -63,7 +66,7 @@ class Tracer:
         return None if sample is None else sample.profile_within(statistics.median(self._plain_seconds or [math.inf]))
 
     def begin_run(self, new_workload: bool) -> None:
-        self.stats, self._sampled_for_watcher = RunStats(), False
+        self.stats, self._sampled_for_watcher, self._waiting_share = RunStats(), False, 0.0
         self.stopwatch.begin_run()
         self._unread.clear()
         if new_workload:
@@ -87,7 +90,7 @@ class Tracer:
         self.stopwatch.begin_step()
         if self._used_link and not uses_link:  # The times of loading no longer hold.
             self._unread = deque(each._replace(is_outdated=True) for each in self._unread)
-            self.stats.waiting_seconds_per_step, self.stats.step_seconds = 0.0, None
+            self.stats.waiting_seconds_per_step, self.stats.step_seconds, self._waiting_share = 0.0, None, 0.0
         self._used_link = uses_link
         settled, self._staging = self._staging and not staging, staging
         times_layers = uses_link and (replanned or settled or steps < 2 or steps % _LAYERS_TIMED_EVERY == 0)
@@ -119,7 +122,7 @@ class Tracer:
                 trace.finished.synchronize()
             timing = trace.timing()
             if not is_outdated:
-                self._update_stats(timing, trace.times_layers)
+                self._update_stats(timing, trace)
             waiting = timing.waiting_seconds if trace.times_layers else self.stats.waiting_seconds_per_step
             self.stopwatch.add(timing.step_seconds, waiting, has_loaded=trace.loaded_bytes > 0)
             if is_outdated or not warm or trace.order != self.order:
@@ -134,13 +137,15 @@ class Tracer:
             elif len(self._plain_seconds) < _PLAIN_STEPS_KEPT:
                 self._plain_seconds += (timing.step_seconds,)
 
-    def _update_stats(self, timing: Timing, timed_layers: bool) -> None:
-        """A step timed only as a whole is taken to have waited for the same share of its time."""
-        if timed_layers:
-            self.stats.waiting_seconds_per_step = timing.waiting_seconds
-        elif self.stats.step_seconds:
-            self.stats.waiting_seconds_per_step *= timing.step_seconds / self.stats.step_seconds
-        self.stats.step_seconds = timing.step_seconds
+    def _update_stats(self, timing: Timing, trace: StepTrace) -> None:
+        """A step timed only as a whole is taken to have waited for the same share, if its bytes can explain that."""
+        waiting, nbytes = timing.waiting_seconds, max(1, trace.streamed_bytes + trace.loaded_bytes)
+        if trace.times_layers:
+            self._waiting_share = waiting / timing.step_seconds if timing.step_seconds else 0.0
+            self._waiting_per_byte = waiting / nbytes
+        else:
+            waiting = min(self._waiting_share * timing.step_seconds, _MOST_DRIFT * self._waiting_per_byte * nbytes)
+        self.stats.waiting_seconds_per_step, self.stats.step_seconds = waiting, timing.step_seconds
         self.stats.link_bytes_per_second = timing.link_bytes_per_second or self.stats.link_bytes_per_second
 
     def _forget_profiles(self) -> None:

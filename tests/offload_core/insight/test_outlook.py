@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spillway.offload_core import offload
-from spillway.offload_core.backends import cpu
+from spillway.offload_core.backends import backend_for, cpu
 from spillway.offload_core.base.sizes import GIB, MIB, parse_size
 from spillway.offload_core.encodings.eight_bit import EightBit
 from spillway.offload_core.insight.advice import Headroom, best_remedy, link_advice
@@ -20,7 +20,8 @@ from spillway.offload_core.insight.insight import Place
 from spillway.offload_core.insight.outlook import Forecasts, Limit, Outlook
 from spillway.offload_core.planner.forecast import Forecast, SlowSource, WeightSize, curve
 from spillway.offload_core.planner.step_model import Profile, Use
-from spillway.offload_core.streaming.trace import RunStats
+from spillway.offload_core.streaming.trace import RunStats, StepTrace, Timing
+from spillway.offload_core.streaming.tracer import Tracer
 
 BUDGET = 4 * MIB
 DECODING = "spillway.offload_core.insight.outlook.decoding_bytes_per_second"
@@ -248,6 +249,20 @@ def test_the_wait_shrinks_with_the_step_when_the_link_recovers(monkeypatch):
                 delay_copies(patch, torch.device("cpu"), delay)
                 model(torch.ones(256))
     assert 0 < handle.report().waiting_seconds_per_step < handle.report().step_seconds
+
+
+def test_a_stall_of_the_host_is_not_taken_for_a_wait():
+    tracer = Tracer(backend_for(torch.device("cpu")), {})
+
+    def wait_of(step_seconds, nbytes, timed_wait=None):
+        trace = StepTrace(times_layers=timed_wait is not None, streamed_bytes=nbytes)
+        tracer._update_stats(Timing(step_seconds, timed_wait or 0.0, None), trace)
+        return tracer.stats.waiting_seconds_per_step
+
+    assert wait_of(2, MIB, timed_wait=1) == 1
+    assert wait_of(40, MIB) == 2
+    assert wait_of(3, MIB) == 1.5
+    assert wait_of(40, 20 * MIB) == 20, "The timed step had skipped most layers."
 
 
 def test_a_run_that_hardly_waits_makes_no_forecast_for_its_line(caplog):

@@ -43,11 +43,11 @@ Run = Callable[[Any], torch.Tensor]
 Models = Sequence[tuple[torch.nn.Module, Run]]
 
 
-def vit() -> tuple[torch.nn.Module, Run]:
+def vit(count: int) -> tuple[torch.nn.Module, Run]:
     """Its pictures come from a small pretrained diffusion model, so that no data set is needed."""
     painter = DDPMPipeline.from_pretrained("google/ddpm-cifar10-32").to(DEVICE)
     painter.set_progress_bar_config(disable=True)
-    small = painter(8, torch.Generator().manual_seed(0), num_inference_steps=25, output_type="np").images
+    small = painter(count, torch.Generator().manual_seed(0), num_inference_steps=25, output_type="np").images
     pictures = torch.nn.functional.interpolate(torch.from_numpy(small).movedim(3, 1) * 2 - 1, 224, mode="bicubic")
     model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     return model.to(DEVICE), lambda model: model(pictures.to(DEVICE)).logits
@@ -125,7 +125,9 @@ def product_rows(models: Models) -> Iterator[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--8-bit", dest="eight_bit", action="store_true", help="the products, and not the weights")
-    chosen, models = parser.parse_args(), (vit(), flan_t5())
+    parser.add_argument("--pictures", type=int, default=8, help="for the ViT; with 8, its logits' error varies by 15%%")
+    chosen = parser.parse_args()
+    models = vit(chosen.pictures), flan_t5()
     print(f"On {DEVICE}.\n")
     if chosen.eight_bit:
         header = ["Weights", "Product", "ViT layers", "ViT logits", "Flan-T5 layers", "Flan-T5 output"]

@@ -53,6 +53,16 @@ def test_the_ram_benchmark():
     assert printed.count("| yes |") == 8  # Two spills, two sizes and four stages, each exact.
 
 
+@pytest.mark.thorough
+def test_each_group_of_the_sanitizer_finds_tests_without_comfyui(monkeypatch):
+    script = runpy.run_path(str(CHECKOUT / "scripts/sanitize.py"))
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--collect-only")
+    for group in script["GROUPS"]:
+        command = [sys.executable, "-c", f"import sys; sys.modules['comfy'] = None\n{script['TESTS']}", group]
+        result = subprocess.run(command, cwd=CHECKOUT / "tests", capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout[-3000:]
+
+
 def test_the_examples_of_the_library(capsys, tmp_path):
     page, program = (CHECKOUT / "docs" / "library.md").read_text(encoding="utf-8"), tmp_path / "examples.py"
     program.write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), encoding="utf-8")

@@ -15,10 +15,11 @@ _SETTINGS = {
     "Comfy.Pointer.DoubleClickTime": 1000,  # A busy machine can take over the default 300 ms between two presses.
 }
 _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-# The page logs these without the pack too: a new user has no files or default models, and the host no templates.
+# The page logs these without the pack too: a new user has no files or default models, the host has no templates,
+# and the page's own calls to other hosts are refused.
 _STOCK_ERRORS = re.compile(
-    r"(/user\.css|/api/userdata\S*|/templates/\w+\.json) .* 404"
-    r"|missingModelDownload.*/Comfy-Org/z_image_turbo/"
+    r"(/user\.css|/api/userdata\S*|/api/default_workflow|/templates/\w+\.json) .* 404"
+    r"|/assets/.* Content Security Policy"
     r"|ComfyApp graph accessed before initialization"
     r"|Error loading (fuse options|core workflow templates)"
 )
@@ -47,7 +48,7 @@ class ComfyPage:
         page.on("console", self._note_line)
         page.on("pageerror", lambda error: self.errors.append(error.stack))
         page.on("websocket", lambda socket: socket.on("framereceived", self._note_frame))
-        self.tab, self.panel = page.locator(".spillway-tab-button"), page.locator(".spillway-panel")
+        self.tab, self.panel = page.get_by_label("Spillway: memory and speed"), page.locator(".spillway-panel")
         server.request("/settings", _SETTINGS)
         self.load()
 

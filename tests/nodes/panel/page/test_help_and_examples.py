@@ -30,9 +30,11 @@ def test_every_node_has_a_help_page_that_names_its_inputs(comfy, server):
         assert {each for each in inputs if f"`{each}`" not in text} == set()
     comfy.page.evaluate(LOAD_IN_A_ROW, STOCK_NODES)
     comfy.search_and_add("Set VRAM Budget", 520, 300)
-    comfy.page.get_by_test_id("info-button").click()
-    expect(comfy.page.get_by_role("heading", name="Choosing a budget")).to_be_visible()
-    assert comfy.page.locator(".markdown-content").evaluate("help => help.scrollWidth <= help.clientWidth")
+    comfy.set("Comfy.RightSidePanel.IsOpen", True)
+    comfy.page.get_by_role("tab", name="Info").click()
+    help_page = comfy.page.get_by_role("heading", name="Choosing a budget").locator("..")
+    expect(help_page).to_be_visible()
+    assert help_page.evaluate("help => help.scrollWidth <= help.clientWidth")
     comfy.set("Comfy.RightSidePanel.IsOpen", False)
     comfy.errors[:] = [each for each in comfy.errors if "/en.md " not in each]  # It asks for a translation first.
 

@@ -40,6 +40,7 @@ from .files.spill_file import sweep_leftovers
 from .files.tensor_index import TensorIndex, files_holding
 from .files.torch_file import with_values
 from .insight.advice import Headroom, Remedy, best_remedy
+from .insight.insight import Moment
 from .insight.outlook import Limit, Outlook
 from .insight.report import Report
 from .model.converting import Conversion

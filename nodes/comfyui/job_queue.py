@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from comfy_execution.progress import get_progress_state
+from comfy_execution.utils import get_executing_context
+
 
 class RunningJob(NamedTuple):
     id: str
@@ -12,7 +15,12 @@ class RunningJob(NamedTuple):
 
 def running_job(server: Any) -> RunningJob | None:
     running, _ = server.prompt_queue.get_current_queue_volatile()
-    return RunningJob(running[0][1], running[0][2], server.last_node_id) if running else None
+    if not running:
+        return None
+    # The server notes the node only for a job that names its client. A side model's run ends after its node's context.
+    context, prompt = get_executing_context(), get_progress_state().dynprompt
+    node_id = server.last_node_id if context is None else prompt.get_display_node_id(context.node_id)
+    return RunningJob(running[0][1], running[0][2], node_id)
 
 
 def unfinished_jobs_of(server: Any, client_id: str) -> list[str]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...offload_core.facade import Headroom, Report, Times
+from ...offload_core.facade import Headroom, Moment, Report, Times
 from ..comfyui.origin import Kind
 from .supply import Supply
 
@@ -25,6 +25,7 @@ class Run(NamedTuple):
     report: Report
     headroom: Headroom
     supply: Supply
+    ending: Moment
 
     @property
     def phases(self) -> Phases:

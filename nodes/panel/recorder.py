@@ -28,7 +28,7 @@ class Recorder:
             headroom = each.controls.insight.headroom()
             if not supply.limits_vram:  # Then a flag has, or a side model's share.
                 headroom = headroom._replace(vram_bytes=None)
-            job.add(Run(each.id, each.kind, times, report, headroom, supply))
+            job.add(Run(each.id, each.kind, times, report, headroom, supply, each.controls.insight.moment()))
             if report.steps:
                 streamed = report.streamed_bytes_per_step
                 text = f"{format_size(report.resident_bytes)} resident"

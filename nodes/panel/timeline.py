@@ -10,13 +10,10 @@ from .verdict import verdict_on
 
 
 def last_job(server: Any, recorder: Recorder, may_take_all: bool) -> dict[str, Any] | None:
-    jobs = [*recorder.jobs]
-    for job in reversed(jobs):
+    for job in reversed([*recorder.jobs]):
         if (job.runs or job.refusal) and (span := start_and_end_of(server, job.id)):
             started, ended = span
-            later = {run.model_id for each in jobs[jobs.index(job) + 1 :] for run in each.runs}
-            own = {run.model_id for run in job.runs} - later
-            models = {model.id: model for model in offloaded_models() if model.id in own and not model.is_running}
+            models = {model.id: model for model in offloaded_models()}
             cause, advice = verdict_on(job, ended - started, models, may_take_all)
             return {
                 "id": job.id,

@@ -37,10 +37,11 @@ class Verdict(NamedTuple):
 
 
 def verdict_on(job: JobRecord, seconds: float, models: Mapping[int, OffloadedModel], may_take_all: bool) -> Verdict:
-    """`models` are those whose latest run was in this job. `may_take_all` is whether that switch can be turned on."""
+    """`models` are those that are still loaded. `may_take_all` is whether that switch can be turned on."""
     if job.refusal is not None:
         return Verdict(job.refusal.message, _mending(job.refusal))
-    outlooks = {key: outlook for key, model in models.items() if (outlook := model.controls.insight.outlook())}
+    endings = {run.model_id: run.ending for run in job.runs if run.model_id in models}
+    outlooks = {key: found for key, end in endings.items() if (found := models[key].controls.insight.outlook(end))}
     spent = _seconds_by_limit(job, seconds, outlooks)
     limit = max(spent.keys() - {"compute", _OTHER_NODES}, key=spent.__getitem__)
     if spent[limit] < _NOTICEABLE_WAIT * seconds or spent[limit] < spent[_OTHER_NODES]:
@@ -119,7 +120,7 @@ def _without_a_change(limit: str, has_forecasts: bool) -> str:
         return "More free RAM would help, or a faster disk. What stays in RAM is not read again."
     if has_forecasts or limit == _OTHER_NODES:
         return "No setting of Spillway's would shorten the job."
-    return "Advice needs a loaded model that has run two steps of one size, with this tab open."
+    return "Advice needs a loaded model whose last two steps had this job's size, with this tab open."
 
 
 def _time(seconds: float) -> str:

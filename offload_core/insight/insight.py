@@ -34,6 +34,14 @@ class Layer(NamedTuple):
     place: Place
 
 
+class Moment(NamedTuple):
+    """What `Insight.outlook` needs to speak of an earlier run. It keeps no weight alive."""
+
+    stats: RunStats
+    allowed_bytes: int
+    epoch: object
+
+
 class Insight:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -108,18 +116,25 @@ class Insight:
         weights = dict.fromkeys([*self._engine.tracer.order, *self._engine.parameters.large])
         return [self._layer(weight) for weight in weights]
 
-    def outlook(self) -> Outlook | None:
-        """None until a step of this workload, other than its first, has been timed. Experts are not forecast."""
-        engine, forecasts = self._engine, self._latest
+    def moment(self) -> Moment:
+        tracer = self._engine.tracer
+        if tracer.stats.step_seconds is not None:  # A run starts with none.
+            self._timed_run = tracer.stats
+        return Moment(dataclasses.replace(self._timed_run), self._engine.placement.plan.allowed_bytes, tracer.epoch)
+
+    def outlook(self, moment: Moment | None = None) -> Outlook | None:
+        """None until a step of this workload, other than its first, has been timed. Experts are not forecast.
+
+        That of an earlier moment lasts until the model gets another workload or other weights.
+        """
+        engine, forecasts, moment = self._engine, self._latest, moment or self.moment()
         plan, profile = engine.placement.plan, engine.tracer.profile_to_show()
-        if profile is None or engine.residents.uses:
+        if profile is None or engine.residents.uses or moment.epoch is not engine.tracer.epoch:
             return None
         if forecasts is None or forecasts.profile is not profile:
             residents, fixed_bytes = engine.residents, plan.needs.fixed_bytes
             forecasts = self._latest = Forecasts(profile, residents.by_rank, fixed_bytes, residents.vbar.page_bytes)
-        if engine.tracer.stats.step_seconds is not None:  # A run starts with none.
-            self._timed_run = engine.tracer.stats
-        return Outlook.after(self._timed_run, forecasts, plan.allowed_bytes)
+        return Outlook.after(moment.stats, forecasts, moment.allowed_bytes)
 
     def _layer(self, weight: Weight) -> Layer:
         if self._engine.residents.is_loaded(weight):

@@ -39,6 +39,7 @@ class Tracer:
     def __init__(self, backend: Backend, rank: Mapping[Weight, int]) -> None:
         self.order: list[Weight] = []
         self.profile: Profile | None = None
+        self.epoch = object()  # A new one whenever earlier steps' times no longer hold.
         self.stats = RunStats()
         self.stopwatch = Stopwatch()
         self.is_watched: Callable[[], bool] = bool  # While it is, layers are timed until a step is clear to show.
@@ -149,6 +150,7 @@ class Tracer:
         self.stats.link_bytes_per_second = timing.link_bytes_per_second or self.stats.link_bytes_per_second
 
     def _forget_profiles(self) -> None:
+        self.epoch = object()
         self.profile, self._clearest, self._plain_seconds = None, None, ()
         self._least_compute_seconds = math.inf
 

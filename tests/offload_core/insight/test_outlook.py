@@ -276,6 +276,19 @@ def test_a_run_that_hardly_waits_makes_no_forecast_for_its_line(caplog):
     assert handle._insight._latest is None
 
 
+def test_an_earlier_runs_outlook_outlasts_a_new_budget_but_not_a_new_workload(streamed):
+    moment = streamed._insight.moment()
+    before = streamed._insight.outlook()
+    streamed.rebudget(vram=2 * BUDGET)
+    streamed._engine.tracer.stats.step_seconds = 1000
+    assert streamed._insight.outlook(moment) == before != streamed._insight.outlook()
+    clearest = streamed._engine.tracer._clearest
+    streamed._engine.tracer.begin_run(new_workload=True)
+    streamed._engine.tracer._clearest = clearest  # As if that had been timed too.
+    assert streamed._insight.outlook() is not None
+    assert streamed._insight.outlook(moment) is None
+
+
 def test_the_verdict_stands_while_the_next_run_has_timed_nothing(streamed):
     run = streamed._engine.tracer.stats
     run.step_seconds, run.disk_bytes_per_step = 1000, 2 * MIB

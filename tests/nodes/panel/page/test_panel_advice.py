@@ -139,6 +139,23 @@ def test_the_verdict_names_the_limit_and_its_advice_ends_the_waiting(comfy, serv
 
 
 @pytest.mark.thorough
+def test_the_advice_stays_while_the_next_job_runs(comfy, server):
+    server.forget_models()
+    comfy.show_panel()
+    for _ in range(2):  # The first is bound by loading.
+        server.run(budgeted(vram="20 MB", steps=3, link=10))
+    advice = re.compile(r"^Bound by the link: .*Set vram to ", re.DOTALL)
+    expect(advice_of(comfy)).to_have_text(advice)
+    server.queue(budgeted(vram="20 MB", steps=1000, link=10))
+    try:
+        expect(comfy.panel.locator(".spillway-models .spillway-card")).to_contain_text(", running")
+        assert advice.search(advice_of(comfy).inner_text())
+    finally:
+        server.request("/interrupt", {})
+        server.wait_for(lambda: server.request("/prompt")["exec_info"]["queue_remaining"] == 0)
+
+
+@pytest.mark.thorough
 def test_a_job_spent_in_stock_models_is_advised_the_switch(comfy, server):
     job = budgeted(steps=1, pause=6)
     job["8"] = node("UNETLoader", unet_name=SECOND_MODEL, weight_dtype="default")

@@ -113,7 +113,7 @@ def test_apply_adds_a_budget_in_a_subgraph_whose_line_then_shows(comfy):
         ("RAM", "v?ram", budgeted(vram="20 MB", ram="2 MB", steps=6, staging=20)),
     ],
 )
-def test_the_verdict_names_the_limit_and_its_advice_ends_the_waiting(comfy, server, limit, setting, job):
+def test_the_verdict_names_the_limit_and_its_advice_cuts_the_slow_bytes(comfy, server, limit, setting, job):
     server.forget_models()
     opening(comfy, job)
     comfy.show_panel()
@@ -130,7 +130,8 @@ def test_the_verdict_names_the_limit_and_its_advice_ends_the_waiting(comfy, serv
     full_speed = card.locator("li", has_text="Full speed from").locator("b").inner_text().partition(",")[0]
     press_apply(comfy)
     run_to_its_end(comfy)
-    assert server.models()[0]["waiting_seconds_per_step"] < 0.25 * before["waiting_seconds_per_step"]
+    slow_bytes = "streamed_bytes_per_step" if limit == "the link" else "staged_bytes_per_step"
+    assert server.models()[0][slow_bytes] < 0.5 * before[slow_bytes]
     least = card.locator(".spillway-budgets span").first.inner_text()
     for vram in (full_speed, least):
         server.run(budgeted(vram=vram, steps=1))

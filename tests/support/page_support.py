@@ -19,7 +19,8 @@ _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--
 # and the page's own calls to other hosts are refused.
 _STOCK_ERRORS = re.compile(
     r"(/user\.css|/api/userdata\S*|/api/default_workflow|/templates/\w+\.json) .* 404"
-    r"|/assets/.* Content Security Policy"
+    r"|missingModelDownload.*/Comfy-Org/z_image_turbo/"
+    r"|/assets/(useFeatureFlags|vendor-sentry)-.* Content Security Policy"
     r"|ComfyApp graph accessed before initialization"
     r"|Error loading (fuse options|core workflow templates)"
 )

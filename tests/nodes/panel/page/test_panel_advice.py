@@ -131,7 +131,7 @@ def test_the_verdict_names_the_limit_and_its_advice_cuts_the_slow_bytes(comfy, s
     press_apply(comfy)
     run_to_its_end(comfy)
     slow_bytes = "streamed_bytes_per_step" if limit == "the link" else "staged_bytes_per_step"
-    assert server.models()[0][slow_bytes] < 0.5 * before[slow_bytes]
+    assert server.models()[0][slow_bytes] < 0.25 * before[slow_bytes]
     least = card.locator(".spillway-budgets span").first.inner_text()
     for vram in (full_speed, least):
         server.run(budgeted(vram=vram, steps=1))

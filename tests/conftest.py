@@ -56,6 +56,16 @@ def pytest_sessionstart(session):
         sys.stdout, sys.stderr = streams
         capture.suspend_global_capture()
     import_checkout()
+    spend_first_attention_call()
+
+
+def spend_first_attention_call():
+    """On Hopper torch sends it to another kernel, so whichever test sampled first could not repeat its result."""
+    import comfy.ops
+    import torch
+
+    if torch.cuda.is_available():
+        comfy.ops.scaled_dot_product_attention(*torch.zeros(3, 1, 1, 8, 64, dtype=torch.float16, device="cuda"))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -42,12 +42,6 @@ def expert_bank(experts: AnyModule) -> AnyModule:
     return _marked(experts, Mark.EXPERT_BANK)
 
 
-def lease_whole(block: AnyModule) -> AnyModule:
-    """Once offloaded, all its weights are fetched before its forward, and are real tensors throughout."""
-    require_module(block, "lease_whole")
-    return _marked(block, Mark.LEASED_WHOLE)
-
-
 def _marked(module: AnyModule, mark: Mark) -> AnyModule:
     if engine_of(module) is not None:
         raise ValueError(f"This {type(module).__name__} is offloaded already. Call {mark.value}() before offload().")

@@ -16,7 +16,7 @@ from ..base.overrides import Override, PlainState
 from ..base.uncompiled import call_uncompiled, compiler_is_watching, never_compiled
 from ..base.watched import Watched
 from ..model.kinds import Home
-from ..model.marks import Mark, mark_of, running_modules
+from ..model.marks import running_modules
 from ..model.parameters import is_layer
 from ..model.tables import LookedUp, TakeRows, gathered, row_taker
 from ..weights.lease import Lease
@@ -171,28 +171,6 @@ class LayerForward(_Forward):
         return type(module).forward(twin, *args, **kwargs)
 
 
-class BlockForward(_Forward):
-    """Fetches all the block's weights first. Its layers then find real tensors, and leave the engine alone."""
-
-    @never_compiled
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (engine := self._woken()) is None:
-            return self.call_original(args, kwargs)
-        with engine.steps.untraced():
-            # A backward pass, or another thread's step, must not see memory that is only lent.
-            if torch.is_grad_enabled() or not engine.turn.is_own_step:
-                return self.call_original(args, kwargs)
-            weights = engine.parameters.large_within(self.module)
-            with engine.server.leasing(weights) as leases:
-                with engine.parameters.sites.showing(
-                    {each: lease.tensor for each, lease in zip(weights, leases, strict=True)}
-                ):
-                    result = self.call_original(args, kwargs)
-                for lease in leases:
-                    result = lease.outlast(result)
-                return result
-
-
 class TableForward(_Forward):
     """Runs the layer's own forward on just the rows that are asked for."""
 
@@ -276,8 +254,6 @@ class Forwards:
 def _forward_for(engine: Engine, module: torch.nn.Module, name: str, runs: bool) -> _Forward | None:
     if not runs:
         return RefusedForward(engine, module, name)
-    if mark_of(module) is Mark.LEASED_WHOLE:
-        return BlockForward(engine, module)
     weight = engine.parameters.sites.weight_at.get((id(module._parameters), "weight")) if is_layer(module) else None
     if weight is None or weight.stored.dim() < 2:
         return None

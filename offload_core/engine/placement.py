@@ -80,7 +80,7 @@ class Placement:
     def needs(self) -> Needs:
         residents = self._residents
         fixed = self._workspace.small_bytes, residents.on_demand_ring_bytes, self._scratch_bytes
-        return Needs(residents.demand(self._parameters.leased_together), residents.prefix_bytes, *fixed)
+        return Needs(residents.demand(), residents.prefix_bytes, *fixed)
 
     @property
     def uses_link(self) -> bool:
@@ -100,9 +100,8 @@ class Placement:
         return [weight for weight in as_read if self.keeps(weight) and not self.holds(weight)]
 
     def count_scratch(self) -> None:
-        alone = ([weight] for weight in (*self._parameters.large, *self._parameters.small))
-        groups = (*alone, *self._parameters.leased_together)
-        self._scratch_bytes = max((sum(each.form.scratch_bytes for each in group) for group in groups), default=0)
+        weights = (*self._parameters.large, *self._parameters.small)
+        self._scratch_bytes = max((weight.form.scratch_bytes for weight in weights), default=0)
 
     def set_budget(self, budget: Budget, scope: Scope) -> None:
         """It holds on return. A budget that is too small, or whose spill fails, is refused, and the old one stays."""

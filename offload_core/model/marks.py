@@ -17,7 +17,6 @@ class Mark(Enum):
     READ_IN_PLACE = "read_in_place"
     NEVER_RUNS = "never_runs"
     EXPERT_BANK = "expert_bank"
-    LEASED_WHOLE = "lease_whole"
 
 
 _OF_WEIGHTS = (Mark.LOOKED_UP, Mark.READ_IN_PLACE)

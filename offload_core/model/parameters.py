@@ -16,7 +16,7 @@ from ..weights.weight import Precedence, Weight
 from .expert_banks import find_experts
 from .in_place import ReadInPlace, ram_left
 from .kinds import LARGE, SMALL, UNUSED, Home, WeightKind
-from .marks import Mark, mark_of, parameter_marks
+from .marks import Mark, parameter_marks
 from .oversized import LockedCopy, Oversized, copy_bytes
 from .sites import Sites
 from .tables import LookedUp
@@ -71,8 +71,6 @@ class Parameters:
             )
         self._own_kinds = kinds
         self.set_oversized([weight for weight in self.oversized if weight in kinds])
-        blocks = (module for module in root.modules() if mark_of(module) is Mark.LEASED_WHOLE)
-        self.leased_together = [self.large_within(block) for block in blocks]
         self._spill([weight for weight, kind in kinds.items() if kind is UNUSED], scope)
 
     def set_oversized(self, weights: Iterable[Weight]) -> None:
@@ -112,10 +110,6 @@ class Parameters:
         """The module's own weights, without its children's."""
         for weight in self.sites.weights_in(module._parameters).values():
             yield from self.kind_of(weight).members(weight)
-
-    def large_within(self, block: torch.nn.Module) -> list[Weight]:
-        own = (weight for module in block.modules() for weight in self.sites.weights_in(module._parameters).values())
-        return [weight for weight in dict.fromkeys(own) if self.kind_of(weight) is LARGE]
 
     def require_unchanged_files(self) -> None:
         for file_map in self.files:

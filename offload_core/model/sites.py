@@ -1,10 +1,9 @@
 """The entries of a module's `_parameters` dicts: what the engine puts there, and what other code has put there."""
 
-import contextlib
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -78,17 +77,6 @@ class Sites:
 
     def weights_in(self, tensors: NamedTensors) -> dict[str, Weight]:
         return {name: weight for name in tensors if (weight := self.weight_at.get((id(tensors), name)))}
-
-    @contextlib.contextmanager
-    def showing(self, values: Mapping[Weight, torch.Tensor]) -> Iterator[None]:
-        """Put real tensors in place of these weights' placeholders."""
-        for weight, tensor in values.items():
-            self._put(weight, tensor, self._sites_showing(weight))
-        try:
-            yield
-        finally:
-            for weight in values:
-                self.show(weight)
 
     def have_been_rearranged(self) -> bool:
         """Whether other code has added, removed or replaced a parameter or a module. Every step asks."""

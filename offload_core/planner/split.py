@@ -27,11 +27,9 @@ class Demand:
     wire_sizes: Sequence[int]
     largest_unsettled: int  # The largest weight that must pass through the ring to become resident.
     page_bytes: int
-    largest_lease: int = 0  # What the weights of a block that is leased whole take of the ring, if they all stream.
 
     def smallest_ring(self, residents: int) -> int:
-        streamed = self.wire_sizes[residents:]
-        return align_up(max([self.largest_unsettled, *streamed, self.largest_lease * bool(streamed)]), self.page_bytes)
+        return align_up(max([self.largest_unsettled, *self.wire_sizes[residents:]]), self.page_bytes)
 
     @property
     def least_bytes(self) -> int:

@@ -1,7 +1,6 @@
 """Hands a layer its weight, from the VBAR or the ring. This is the path that every layer pays for."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from ..backends import Backend
 from ..backends.base import Transfer
@@ -118,16 +117,6 @@ class WeightServer:
             self._residents.vbar.unpin(lease.allocation)
         if lease.slot is not None:
             lease.streamer.release(lease.slot)
-
-    @contextlib.contextmanager
-    def leasing(self, weights: Sequence[Weight]) -> Iterator[list[Lease]]:
-        """Lease all of a block's weights at once."""
-        with contextlib.ExitStack() as held:
-            leases = []
-            for weight in weights:
-                leases.append(self.acquire(weight))
-                held.callback(self.release, leases[-1])
-            yield [*leases]
 
     def lend(self, weights: Sequence[Weight], keep_others: bool) -> dict[Weight, Lease]:
         """Serve weights that are read outside their layer's forward.

@@ -100,16 +100,13 @@ class Residents:
             self.uses = {weight: used * _USES_KEPT for weight, used in self.uses.items()}
             self._uses_after_round = uses * _USES_KEPT
 
-    def demand(self, leased_together: Sequence[Sequence[Weight]]) -> Demand:
+    def demand(self) -> Demand:
         """What the scheduled weights need of the device."""
-        leases = ([weight.form.wire.nbytes for weight in block] for block in leased_together)
         return Demand(
             prefix_bytes=self.prefix_bytes[: len(self._wire_sizes) + 1],
             wire_sizes=self._wire_sizes,
             largest_unsettled=max((each.form.wire.nbytes for each in self.not_loaded(self._settling)), default=0),
             page_bytes=self.vbar.page_bytes,
-            # The ring's end may go unused, by up to one weight.
-            largest_lease=max((sum(sizes) + max(sizes) for sizes in leases if sizes), default=0),
         )
 
     def watermark_for(self, residents: int) -> int:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from core_support import CancelledError, delay_copies, make_stack, size_of
+from core_support import CancelledError, make_stack, size_of
 
 from spillway.offload_core import (
     VBAR,
@@ -22,32 +22,10 @@ from spillway.offload_core import (
     store_block_state,
 )
 from spillway.offload_core.api.controls import Controls
-from spillway.offload_core.api.marking import lease_whole
 from spillway.offload_core.base import interrupts
 from spillway.offload_core.vram.arbiter import LIMIT_VARIABLE
-from spillway.offload_core.weights.placeholder import Placeholder
 
 SECONDS_TO_GIVE_UP = 20
-
-
-@pytest.mark.parametrize("weights", ["as stored", "lossless"])
-@pytest.mark.parametrize("share", [0, 0.5, 2])
-def test_a_block_that_is_leased_whole_has_real_tensors_throughout(device, monkeypatch, share, weights):
-    model, twin, x = make_stack(device)
-    model, twin, x, seen = model.bfloat16(), twin.bfloat16(), x.bfloat16(), set()
-    for block in model.blocks:
-        lease_whole(block)
-        block.mix.register_forward_hook(lambda *_, block=block: seen.update(map(type, block.parameters())))
-    size, handle = size_of(model), offload(model, device, weights=weights)
-    handle.rebudget(budget := handle.report().minimum_bytes + int(share * size))
-    delay_copies(monkeypatch, device)
-    with torch.no_grad(), handle.run():
-        assert all(torch.equal(model(x), twin(x)) for _ in range(3))
-    report = handle.report()
-    assert seen and Placeholder not in seen
-    assert isinstance(model.blocks[0].up.weight, Placeholder)
-    assert (report.streamed_bytes_per_step > 0, report.pinned_bytes) == (share < 1, 0)
-    assert report.peak_vram_bytes <= budget
 
 
 def test_one_model_loads_and_runs_while_another_is_inside_its_forward(device):

@@ -88,6 +88,7 @@ def test_a_job_reads_only_what_vram_and_ram_together_cannot_keep(job, monkeypatc
 def test_steps_with_time_to_spare_read_from_disk_once_its_rate_is_known(job, monkeypatch):
     (encoder, model), size = job(passes=(1, 4), vram=0.7, ram=1.0, hides_the_disk=True)
     monkeypatch.setattr(model.engine.tracer, "seconds_to_spare", lambda _: 1000.0)
+    monkeypatch.setattr(encoder.engine.tracer, "seconds_to_spare", lambda _: 0.0)  # On a busy machine it has some.
     monkeypatch.setattr(disk_rates, "_SMALLEST_WAIT", 2.0)  # No step teaches it.
     for _ in range(2):
         bytes_read_by_job([encoder, model])

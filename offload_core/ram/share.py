@@ -14,7 +14,8 @@ from .stager import SMALLEST_RING
 LOCKABLE_SHARE = 0.4 if sys.platform == "win32" else 0.9
 # Where Windows tells that limit. The rest is for the driver, which fails to allocate VRAM without it.
 _SHARE_OF_BUDGET = 0.8
-_LARGEST_STAGING = 512 * MIB
+# Readers write a smaller ring faster, since more of it stays in the CPU's cache. One smaller still leaves them idle.
+_LARGEST_STAGING = 256 * MIB
 # However short the system is, a ring of this size costs it little, and streaming without one is many times slower.
 _STAGING_UNDER_PRESSURE = 64 * MIB
 

@@ -17,10 +17,10 @@ from .locker import Locks
 from .staging_slot import Chunk, Filling, StagingSlot, cut_into_chunks
 
 SMALLEST_RING = 64 * KIB
-# Each chunk costs the compute thread time, so slots are as large as leaves one for every reader.
+# Each chunk costs the compute thread time, so slots are large, but a full ring has two for every reader.
 _FEWEST_SLOTS = 16
 _SMALLEST_SLOT = 16 * KIB
-_LARGEST_SLOT = 16 * MIB
+_LARGEST_SLOT = 8 * MIB
 # One thread reads the page cache far more slowly than the link carries. Two cores are left for Python and the driver.
 READERS = min(16, max(4, (os.cpu_count() or 1) - 2))
 

@@ -13,7 +13,7 @@ from spillway.offload_core.base.sizes import GIB, MIB
 from spillway.offload_core.base.system_ram import anonymous_pages
 from spillway.offload_core.files.file_reads import read_at
 
-_BLOCK = 16 * MIB
+_BLOCK = 8 * MIB
 _BUFFERS = 32
 
 

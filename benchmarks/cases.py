@@ -44,6 +44,7 @@ class Case:
     beside: tuple[str, str] | None = None  # The case and contender that its speed-up is over, in a table of such.
     cfg: float = 1.0
     text_tokens: int = 512
+    audio: tuple[int, ...] | None = None  # A second latent, for a model that makes sound too.
 
     def made_small(self) -> "Case":
         latent = *next(iter(self.latents.values()))[:-2], 4, 4
@@ -74,6 +75,8 @@ CASES = (
     SDXL,
     Case("z-image", "z-image", SMALLEST_IMAGE, BOTH, free_gib=8),
     WAN,
+    # Stock prefetches this model by block, and none of the others.
+    Case("ltx", "ltx", {"512p x 97": (1, 128, 13, 16, 24)}, BOTH, free_gib=8, audio=(1, 8, 97, 16)),
     Case("fits", "flux", IMAGES, EXACT, resident_case="fits"),
     Case("lora-fits", "flux", IMAGES, (DEFAULT,), lora=True),
     Case("int8-fits", "flux-int8", IMAGES, (DEFAULT,)),

@@ -13,7 +13,7 @@ from spillway.offload_core.base.sizes import MIB
 from testbed import checkpoints, companions
 
 LORA_RANK = 64
-_WAN_BLOCKS = 8
+_WAN_BLOCKS, _LTX_BLOCKS = 8, 24
 
 
 def provide(folder: Path, contents: Mapping[str, checkpoints.Tensors]) -> None:
@@ -48,6 +48,7 @@ def prepare(folder: Path, names: Collection[str], small: bool) -> None:
         "z-image": checkpoints.random_weights(z_image, torch.bfloat16),
         "lora": checkpoints.random_lora(flux, LORA_RANK),
         "wan": checkpoints.random_weights(wan, torch.float16),
+        "ltx": checkpoints.random_weights(companions.ltx2_shapes(1 if small else _LTX_BLOCKS), torch.bfloat16),
         "warm-up": checkpoints.random_weights(tiny_flux, torch.bfloat16),
     }
     provide(folder, {name: contents[name] for name in (*names, "warm-up")})

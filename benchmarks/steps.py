@@ -9,6 +9,8 @@ from typing import Any
 
 import comfy.memory_management
 import comfy.model_management
+import comfy.model_prefetch
+import comfy.nested_tensor
 import comfy.sample
 import torch
 from cases import Case, Result
@@ -45,10 +47,13 @@ def timed(model: Any, contender: str, case: Case, size: str, started: float, fre
             drops.append(free_before - free_vram())
 
     latent = torch.zeros(case.latents[size])
+    if case.audio:
+        latent = comfy.nested_tensor.NestedTensor([latent, torch.zeros(case.audio)])
     noise = comfy.sample.prepare_noise(latent, 0)
     positive, negative = (random_conditioning(model, seed, case.text_tokens) for seed in (0, 1))
     settings = case.steps, case.cfg, "euler", "simple", positive, negative, latent
     result = comfy.sample.sample(model, noise, *settings, callback=after_step, disable_pbar=True, seed=0)
+    result = torch.cat([each.flatten() for each in result.unbind()]) if case.audio else result
     if not result.isfinite().all():
         raise ArithmeticError(f"{contender} gave a result that is not finite, which would compare equal to any other.")
     outcome = Result(
@@ -85,4 +90,5 @@ def _finish_node() -> None:
         import comfy_aimdo.model_vbar
 
         comfy.model_management.reset_cast_buffers()
+        comfy.model_prefetch.cleanup_prefetch_queues()
         comfy_aimdo.model_vbar.vbars_reset_watermark_limits()

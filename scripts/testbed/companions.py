@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import comfy.clip_model
+import comfy.ldm.lightricks.av_model
 import comfy.ldm.models.autoencoder
 import comfy.ldm.modules.diffusionmodules.openaimodel
 import comfy.ops
@@ -38,6 +39,11 @@ def vae_shapes(channels: int, decoder_width: int = 128) -> Shapes:
         halves = {"ddconfig": config, "decoder_ddconfig": config | {"ch": decoder_width}}
         state = comfy.ldm.models.autoencoder.AutoencoderKL(**halves, embed_dim=channels).state_dict()
     return {name: tensor.shape for name, tensor in state.items() if channels == 4 or "quant_conv" not in name}
+
+
+def ltx2_shapes(blocks: int) -> Shapes:
+    """Its transformer alone, which has 48."""
+    return shapes_of(comfy.ldm.lightricks.av_model.LTXAVModel, EagerOps, num_layers=blocks)
 
 
 def sdxl_shapes() -> Shapes:

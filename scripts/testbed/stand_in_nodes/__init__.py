@@ -7,6 +7,7 @@ import torch
 _TEXT_WIDTH_KEYS = ("context_in_dim", "context_dim", "text_dim", "cap_feat_dim", "joint_attention_dim")
 _USUAL_TEXT_WIDTH = 4096
 _LAYERS_THAT_READ_TEXT = ("txt_in", "context_embedder")
+_TEXT_WIDTHS = {"LTXAV": 2 * 3840}  # For the video and for the sound.
 _POOLED_WIDTHS = {"SDXL": 1280}  # ComfyUI appends the picture's size to it.
 
 
@@ -15,6 +16,7 @@ def random_conditioning(model: Any, seed: int, tokens: int) -> list[Any]:
     widths = [config.get(key) for key in _TEXT_WIDTH_KEYS]
     widths += [getattr(getattr(network, name, None), "in_features", None) for name in _LAYERS_THAT_READ_TEXT]
     width = next((each for each in widths if each), _USUAL_TEXT_WIDTH)
+    width = _TEXT_WIDTHS.get(type(model.model).__name__, width)
     pooled_width = config.get("vec_in_dim") or config.get("adm_in_channels") or 768
     pooled_width = _POOLED_WIDTHS.get(type(model.model).__name__, pooled_width)
     generator = torch.Generator().manual_seed(seed)

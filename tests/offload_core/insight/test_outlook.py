@@ -277,6 +277,7 @@ def test_a_run_that_hardly_waits_makes_no_forecast_for_its_line(caplog):
 
 
 def test_an_earlier_runs_outlook_outlasts_a_new_budget_but_not_a_new_workload(streamed):
+    streamed._engine.tracer.stats.step_seconds = streamed._insight.outlook().point().seconds  # Whatever the load.
     moment = streamed._insight.moment()
     before = streamed._insight.outlook()
     streamed.rebudget(vram=2 * BUDGET)

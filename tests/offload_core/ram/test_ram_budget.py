@@ -117,7 +117,7 @@ def test_short_of_ram_a_fixed_share_is_cached_and_the_rest_passes_the_cache_by(
     assert sum(nbytes for _, nbytes in past) >= now.disk_bytes_per_step
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
+@on_linux
 def test_half_of_the_systems_margin_may_be_cached_and_none_of_it_locked(mapped, device, monkeypatch, tmp_path):
     container, size = Container(monkeypatch, tmp_path, caches_in_margin=True), size_of(mapped[1])
     half = headroom(container.limit) // 2

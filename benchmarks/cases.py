@@ -9,7 +9,8 @@ PINNED, STAGED, FAST_DISK = "Spillway pinned", "Spillway staged", "ComfyUI --fas
 PACKING, LOSSLESS = "Spillway lossless, first load", "Spillway lossless"
 ROUTES = {SPILLWAY: "direct", PACKING: "direct", LOSSLESS: "direct", PINNED: "pinned", STAGED: "staged"}
 FLAGS = {MMGP: ["--disable-dynamic-vram"], FAST_DISK: ["--fast-disk"]}
-UNCHANGED, MORE_VRAM, ALL_IN_VRAM = "no change", "2 GB more", "all in VRAM"
+UNCHANGED, MORE_VRAM, LESS_VRAM = "no change", "2 GB more", "2 GB less"
+ALL_IN_VRAM, AMPLE_RAM = "all in VRAM", "ram = auto"
 STAGED_RAM = "2 GB"  # What the contender that stages has in place of `auto`.
 STEPS = 10
 STEPS_TIMED = 7  # The last ones. Every contender has settled by then.
@@ -39,6 +40,7 @@ class Case:
     from_disk: bool = False  # Spillway is told that the system has no more RAM than its budget.
     steps: int = STEPS
     weights: str = "as stored"
+    shares_cache: bool = False  # An earlier case has encoded these weights, and timed that.
     compute: str = "as stock"
     compiled: bool = False  # Block by block, as KJNodes does it.
     beside: tuple[str, str] | None = None  # The case and contender that its speed-up is over, in a table of such.
@@ -56,6 +58,9 @@ STOCK_BF16 = "stock-bf16", DEFAULT
 EXACT = (*BOTH, LOSSLESS)
 SDXL = Case("sdxl", "sdxl", SDXL_IMAGE, BOTH, free_gib=4, cfg=7.0, text_tokens=77)
 WAN = Case("wan", "wan", VIDEO, (SPILLWAY,), vram="2 GB", resident_case="wan-fits", steps=4)
+LITTLE_RAM = Case("little-ram", "flux", SMALLEST_IMAGE, EXACT, free_gib=8, ram=STAGED_RAM)
+DISK = replace(LITTLE_RAM, name="disk", contenders=(STAGED,), from_disk=True, steps=4)
+INT4 = Case("marlin-int4", "flux", FEWER_IMAGES, (SPILLWAY,), free_gib=8, weights="int4", beside=STOCK_BF16)
 # A name, whether it has a LoRA, and whether it is compiled.
 EIGHT_BIT = (
     ("8-bit", False, False),
@@ -67,7 +72,8 @@ EIGHT_BIT = (
 CASES = (
     Case("bf16", "flux", IMAGES, (*EXACT, PACKING, MMGP, PINNED, STAGED, FAST_DISK), free_gib=8, resident_case="fits"),
     Case("2-gb-more", "flux", IMAGES, (SPILLWAY,), free_gib=10, resident_case="fits"),
-    Case("little-ram", "flux", SMALLEST_IMAGE, BOTH, free_gib=8, ram=STAGED_RAM),
+    LITTLE_RAM,
+    replace(LITTLE_RAM, name="little-ram-2-gb-more", contenders=(SPILLWAY,), free_gib=10),
     Case("lora", "flux", IMAGES, EXACT, free_gib=8, lora=True, resident_case="lora-fits"),
     Case("int8", "flux-int8", IMAGES, BOTH, free_gib=6, resident_case="int8-fits"),
     Case("fp8", "flux-fp8", SMALLEST_IMAGE, BOTH, free_gib=8),
@@ -81,16 +87,12 @@ CASES = (
     Case("lora-fits", "flux", IMAGES, (DEFAULT,), lora=True),
     Case("int8-fits", "flux-int8", IMAGES, (DEFAULT,)),
     Case("wan-fits", "wan", VIDEO, (DEFAULT,), steps=WAN.steps),
-    *(
-        Case(name, model, FEWER_IMAGES, (contender,), free_gib=8, lora=lora, weights=weights, beside=STOCK_BF16)
-        for name, model, contender, weights, lora in (
-            ("stock-bf16", "flux", DEFAULT, "as stored", False),
-            ("stock-int8", "flux-int8", DEFAULT, "as stored", False),
-            ("marlin-int8", "flux", SPILLWAY, "int8", False),
-            ("marlin-int4", "flux", SPILLWAY, "int4", False),
-            ("marlin-int4-lora", "flux", SPILLWAY, "int4", True),
-        )
-    ),
+    Case("stock-bf16", "flux", FEWER_IMAGES, (DEFAULT,), free_gib=8, beside=STOCK_BF16),
+    Case("stock-int8", "flux-int8", FEWER_IMAGES, (DEFAULT,), free_gib=8, beside=STOCK_BF16),
+    replace(INT4, name="marlin-int8", weights="int8"),
+    INT4,
+    replace(INT4, name="marlin-int4-lora", lora=True, shares_cache=True),
+    replace(INT4, name="little-ram-int4", latents=SMALLEST_IMAGE, ram=STAGED_RAM, shares_cache=True),
     *(
         Case(name, "flux", SMALLEST_IMAGE, (SPILLWAY,), 8, lora, compute="8-bit", compiled=compiled, beside=STOCK_BF16)
         for name, lora, compiled in EIGHT_BIT
@@ -100,9 +102,11 @@ CASES = (
     replace(SDXL, name="sdxl-8-bit", contenders=(SPILLWAY,), compute="8-bit", beside=("sdxl", SPILLWAY)),
     replace(WAN, name="wan-8-bit", compute="8-bit", beside=("wan", SPILLWAY)),
     Case("budget", "flux", SMALLEST_IMAGE, (SPILLWAY,), vram="4 GB", counts_memory=True),
-    Case("disk", "flux", SMALLEST_IMAGE, (STAGED,), free_gib=8, ram=STAGED_RAM, from_disk=True, steps=4),
+    DISK,
+    replace(DISK, name="disk-2-gb-more", free_gib=10),
+    replace(DISK, name="disk-lossless", weights="lossless", shares_cache=True),
     # The model is ten times its VRAM and RAM together.
-    Case("ten-times", "flux", SMALLEST_IMAGE, (STAGED,), vram="1.2 GB", ram="1 GB", from_disk=True, steps=4),
+    replace(DISK, name="ten-times", free_gib=None, vram="1.2 GB", ram="1 GB"),
 )
 THIS_CHECKOUT, OTHER_CHECKOUT = "This checkout", "The other"
 _CHECKOUTS = THIS_CHECKOUT, OTHER_CHECKOUT
@@ -137,21 +141,33 @@ GGUF_CASES = (
     Case(GGUF_ENCODER, f"{GGUF_ENCODER}.gguf", {}, (SPILLWAY, GGUF_PEER), free_gib=8),
     Case("bf16", "flux", SMALLEST_IMAGE, (ALL_IN_VRAM,)),
 )
-# For a case, the case and contender that measure each of its predictions.
+# For a case and contender, those that measure its forecast of each change. Each measures its own of no change.
 MEASURED_BY = {
-    "bf16": {
-        UNCHANGED: ("bf16", SPILLWAY),
+    ("bf16", SPILLWAY): {
         MORE_VRAM: ("2-gb-more", SPILLWAY),
         ALL_IN_VRAM: ("fits", SPILLWAY),
         "lossless": ("bf16", LOSSLESS),
+        "int8": ("marlin-int8", SPILLWAY),
         "int4": ("marlin-int4", SPILLWAY),
         "8-bit": ("8-bit", SPILLWAY),
     },
-    "lora": {UNCHANGED: ("lora", SPILLWAY), "lossless": ("lora", LOSSLESS), "int4": ("marlin-int4-lora", SPILLWAY)},
-    **{
-        case: {UNCHANGED: (case, SPILLWAY)}
-        for case in ("int8", "wan", "marlin-int8", "marlin-int4", "marlin-int4-lora")
+    ("bf16", LOSSLESS): {ALL_IN_VRAM: ("fits", LOSSLESS), "int4": ("marlin-int4", SPILLWAY)},
+    ("2-gb-more", SPILLWAY): {LESS_VRAM: ("bf16", SPILLWAY)},
+    ("lora", SPILLWAY): {"lossless": ("lora", LOSSLESS), "int4": ("marlin-int4-lora", SPILLWAY)},
+    ("little-ram", SPILLWAY): {
+        MORE_VRAM: ("little-ram-2-gb-more", SPILLWAY),
+        ALL_IN_VRAM: ("fits", SPILLWAY),
+        AMPLE_RAM: ("bf16", SPILLWAY),
+        "lossless": ("little-ram", LOSSLESS),
+        "int4": ("little-ram-int4", SPILLWAY),
     },
+    ("little-ram-2-gb-more", SPILLWAY): {LESS_VRAM: ("little-ram", SPILLWAY)},
+    ("disk", STAGED): {
+        MORE_VRAM: ("disk-2-gb-more", STAGED),
+        ALL_IN_VRAM: ("fits", SPILLWAY),
+        "lossless": ("disk-lossless", STAGED),
+    },
+    ("disk-2-gb-more", STAGED): {LESS_VRAM: ("disk", STAGED)},
 }
 
 
@@ -170,4 +186,5 @@ class Result:
     link_bytes_per_second: float | None = None
     read_bytes_per_second: float | None = None  # Of the page cache or the disk, for the staged route.
     report: dict[str, Any] = field(default_factory=dict)
-    predicted_seconds: dict[str, float] = field(default_factory=dict)  # What the panel expects of each change.
+    # The seconds that the panel expects of each change, and whether it would show them.
+    forecasts: dict[str, tuple[float, bool]] = field(default_factory=dict)

@@ -16,6 +16,8 @@ import comfy.utils
 import torch
 from cases import (
     ALL_IN_VRAM,
+    AMPLE_RAM,
+    LESS_VRAM,
     LOSSLESS,
     MMGP,
     MORE_VRAM,
@@ -35,7 +37,7 @@ from spillway.offload_core.base.cache_folder import CACHE_VARIABLE
 from spillway.offload_core.base.sizes import GIB, parse_size
 from spillway.offload_core.base.system_ram import Ram, headroom, system_ram
 from spillway.offload_core.encodings.choices import UNENCODED
-from spillway.offload_core.insight.outlook import Outlook
+from spillway.offload_core.insight.insight import Insight
 from spillway.offload_core.ram import share
 from spillway.offload_core.ram.host_memory import ROUTE_VARIABLE
 
@@ -65,21 +67,21 @@ def _sample_each_size(contender: str, case: Case, folder: Path) -> list[Result]:
         result = timed(model, contender, case, size, started, free_before)
         if contender in ROUTES:
             result.report = dataclasses.asdict(model.offloaded.handle.report())
-            result.predicted_seconds = _predictions(model.offloaded.controls.insight.outlook())
+            result.forecasts = _forecasts(model.offloaded.controls.insight)
         results.append(result)
         started = time.perf_counter()
     return results
 
 
 def _encode(case: Case, folder: Path) -> float:
-    """Fills the benchmark's own cache. The case with a LoRA shares the file of the one before it."""
-    if not case.lora:
+    """Fills the benchmark's own cache."""
+    if not case.shares_cache:
         shutil.rmtree(folder / "cache", ignore_errors=True)
     started = time.perf_counter()
     load_with_offload(str(folder / f"{case.model}.safetensors"), weights=case.weights)
     seconds = time.perf_counter() - started
     gc.collect()
-    return 0.0 if case.lora else seconds
+    return 0.0 if case.shares_cache else seconds
 
 
 def _short_of_ram(case: Case) -> contextlib.AbstractContextManager[object]:
@@ -133,11 +135,15 @@ def _load_with_mmgp(path: str) -> Any:
     return _LeftAlone(stock.model, stock.load_device, stock.offload_device)
 
 
-def _predictions(outlook: Outlook | None) -> dict[str, float]:
-    """Also those that the panel would not trust."""
-    if outlook is None:
+def _forecasts(insight: Insight) -> dict[str, tuple[float, bool]]:
+    if (outlook := insight.outlook()) is None:
         return {}
-    points = {UNCHANGED: outlook.point(), MORE_VRAM: outlook.point(2 * GIB), ALL_IN_VRAM: outlook.curve()[0][-1]}
-    seconds = {change: point.seconds for change, point in points.items()}
-    seconds |= {name: expected.seconds for name, expected in outlook.by_encoding().items()}
-    return seconds if (in_eight_bits := outlook.seconds_in_eight_bits()) is None else seconds | {"8-bit": in_eight_bits}
+    own, now = outlook.forecasts.own, outlook.budget_bytes
+    budgets = {UNCHANGED: now, MORE_VRAM: now + 2 * GIB, LESS_VRAM: now - 2 * GIB, ALL_IN_VRAM: own.most_bytes}
+    expected = {change: outlook.with_vram(nbytes) for change, nbytes in budgets.items() if nbytes >= own.least_bytes}
+    expected |= outlook.by_encoding()
+    if (lockable_bytes := insight.headroom().lockable_bytes) is not None:
+        expected[AMPLE_RAM] = outlook.with_locked_ram(lockable_bytes)
+    if in_eight_bits := outlook.in_eight_bits():
+        expected["8-bit"] = in_eight_bits
+    return {change: (each.seconds, each.is_trusted) for change, each in expected.items()}

@@ -10,11 +10,13 @@ from cases import (
     MEASURED_BY,
     MMGP,
     OTHER_CHECKOUT,
+    PACKING,
     PINNED,
     SPILLWAY,
     STAGED,
     STEPS_TIMED,
     THIS_CHECKOUT,
+    UNCHANGED,
     Case,
     Result,
 )
@@ -58,7 +60,7 @@ def _contenders_tables(cases: Sequence[Case], results: Sequence[Result]) -> list
             ["Encoding", "Size", "Step", "Speed-up", "Weights", "Streamed", "Quantizing", "To first step"],
             [*_encoding_rows(cases, found)],
         ),
-        (["Predicted from", "Size", "Change", "Predicted", "Measured", "Error"], [*_prediction_rows(found)]),
+        (["Forecast from", "Size", "Change", "Forecast", "Measured", "Error", "Shown"], [*_forecast_rows(found)]),
         ([f"Case {cases[0].name}", "Load to end of first step", "Private RAM"], [*loads]),
         (["Budget", "Peak by Spillway's count", "Drop in the driver's free memory"], [*budgets]),
     ]
@@ -157,13 +159,14 @@ def _encoding_rows(cases: Sequence[Case], found: dict[tuple[str, str, str], Resu
                 ]
 
 
-def _prediction_rows(found: dict[tuple[str, str, str], Result]) -> Iterator[list[str]]:
-    for basis in (result for result in found.values() if result.contender == SPILLWAY):
-        for change, (case, contender) in MEASURED_BY.get(basis.case, {}).items():
-            predicted, result = basis.predicted_seconds.get(change), found.get((case, basis.size, contender))
-            if predicted and result:
-                seconds = (f"{each:.3f}" for each in (predicted, _median(result)))
-                yield [basis.case, basis.size, change, *seconds, f"{predicted / _median(result) - 1:+.1%}"]
+def _forecast_rows(found: dict[tuple[str, str, str], Result]) -> Iterator[list[str]]:
+    for basis in (each for each in found.values() if each.contender != PACKING and not each.vram_drop_bytes):
+        itself = basis.case, basis.contender
+        for change, (case, contender) in ({UNCHANGED: itself} | MEASURED_BY.get(itself, {})).items():
+            if change in basis.forecasts and (result := found.get((case, basis.size, contender))):
+                (forecast, is_shown), measured = basis.forecasts[change], _median(result)
+                figures = f"{forecast:.3f}", f"{measured:.3f}", f"{forecast / measured - 1:+.1%}"
+                yield [", ".join(itself), basis.size, change, *figures, "yes" if is_shown else "no"]
 
 
 def _disk_rows(cases: Sequence[Case], results: Sequence[Result]) -> Iterator[list[str]]:

@@ -52,10 +52,8 @@ def _conversions(outlook: Outlook, may_encode: bool, may_use_eight_bits: bool) -
     if outlook.limit is not Limit.COMPUTE and may_encode:
         for name, expected in outlook.by_encoding().items():
             yield Remedy("weights", name, expected, is_lossy=ENCODINGS[name].quantizing is not None)
-    if outlook.limit is Limit.COMPUTE and may_use_eight_bits and (seconds := outlook.seconds_in_eight_bits()):
-        # Its gain is assumed, and differs from card to card.
-        expected = Expectation(max(seconds, outlook.forecasts.python_seconds), is_trusted=False)
-        yield Remedy("compute", "8-bit", expected, is_lossy=True)
+    if outlook.limit is Limit.COMPUTE and may_use_eight_bits and (in_eight_bits := outlook.in_eight_bits()):
+        yield Remedy("compute", "8-bit", in_eight_bits, is_lossy=True)
 
 
 def link_advice(outlook: Outlook | None) -> str:

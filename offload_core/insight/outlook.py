@@ -98,9 +98,12 @@ class Outlook:
         python = self.forecasts.python_seconds
         return {name: each._replace(seconds=max(each.seconds, python)) for name, each in expected.items()}
 
-    def seconds_in_eight_bits(self) -> float | None:
-        forecast = self.forecasts.eight_bit
-        return None if forecast is None else point_at(forecast, self.budget_bytes, self.slow).seconds
+    def in_eight_bits(self) -> Expectation | None:
+        """Never trusted: its gain is assumed, and differs from card to card."""
+        if (forecast := self.forecasts.eight_bit) is None:
+            return None
+        seconds = point_at(forecast, self.budget_bytes, self.slow).seconds
+        return Expectation(max(seconds, self.forecasts.python_seconds), is_trusted=False)
 
     def curve(self) -> tuple[list[Point], Point]:
         return curve(self.forecasts.own, self.slow)

@@ -32,9 +32,10 @@ def test_the_benchmark(tmp_path, monkeypatch):
     monkeypatch.setenv("SPILLWAY_VRAM_LIMIT", "10 MB")  # So that it streams, and has something to predict.
     contenders = ["--contenders", "Spillway", "ComfyUI default"]
     printed = run("benchmarks/sampling.py", "--small", "--folder", tmp_path, "--cases", "bf16", "fits", *contenders)
-    steps, predictions = printed.split("| Predicted from |")
+    steps, forecasts = printed.split("| Forecast from |")
     assert [line.endswith("| yes |") for line in steps.splitlines() if "| small |" in line] == [True, True]
-    assert re.findall(r"\| small \| (.+?) \|.*% \|", predictions) == ["no change", "all in VRAM"]
+    changes = re.findall(r"bf16, Spillway \| small \| (.+?) \|.*% \| (?:yes|no) \|", forecasts)
+    assert changes == ["no change", "all in VRAM"]
 
 
 def test_the_step_cache_skips_the_blocks_on_every_second_step(models):

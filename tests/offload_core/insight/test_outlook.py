@@ -316,9 +316,9 @@ def test_layers_are_listed_in_running_order_with_their_place(mapped, device):
 
 
 def test_8_bit_is_advised_where_compute_is_the_limit_and_the_card_has_it(streamed, monkeypatch):
-    assert outlook(streamed, compute_seconds=3).seconds_in_eight_bits() is None
+    assert outlook(streamed, compute_seconds=3).in_eight_bits() is None
     monkeypatch.setattr("spillway.offload_core.insight.outlook.faster_eight_bit_for", lambda _: EightBit("int8"))
     advised = remedy(outlook(streamed, compute_seconds=3, step_seconds=3))
     assert advised == ("compute", "8-bit", (pytest.approx(1.85, 0.03), False), True)
     assert remedy(link := outlook(streamed)) is None
-    assert link.seconds_in_eight_bits() < 0.55 * link.point().seconds
+    assert link.in_eight_bits().seconds < 0.55 * link.point().seconds

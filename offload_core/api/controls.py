@@ -236,5 +236,6 @@ class Controls:
         for weight in sorted(on_device, key=copy_bytes, reverse=True):
             if self.least_bytes > cap:
                 self._changes.set_oversized([*parameters.oversized, weight])
-        self._engine.host.share.budget = parameters.ram_beside_tables(budget.ram)
-        self._engine.host.fit_budget()
+        if self.least_bytes <= cap:  # Otherwise it will be refused, and the old one must stay.
+            self._engine.host.share.budget = parameters.ram_beside_tables(budget.ram)
+            self._engine.host.fit_budget()

@@ -18,7 +18,7 @@ Convolution = _ConvNd
 
 _TRANSPOSED = {torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d}
 _FUNCTIONS = {torch.conv1d, torch.conv2d, torch.conv3d, torch.cudnn_convolution, *_TRANSPOSED}
-_POSITIONS = {"input": 0, "weight": 1, "stride": 3, "groups": 6}  # The same in all of them.
+_POSITIONS = {"input": 0, "weight": 1, "stride": 3, "groups": 6}  # Only the transposed ones need `groups`.
 _PADDING_SHARE = 1 / 16  # cuDNN rounds the channels up.
 
 

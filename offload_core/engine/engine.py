@@ -30,7 +30,7 @@ from .turn import Turn
 
 
 class Engine:
-    """Other code acts through `turn`, `steps`, `changes` and `placement`. The rest is for reading."""
+    """Steps, weights and plans change through `turn`, `steps`, `changes` and `placement`."""
 
     def __init__(
         self, root: torch.nn.Module, device: torch.device, name: str, ram: Size, shared: SharedBudget, scope: Scope

@@ -270,6 +270,15 @@ def test_linears_that_exceed_the_budget_are_read_from_ram_unless_a_lora_changes_
     assert report(ours).weight_bytes == on_device
 
 
+def test_a_refused_vram_leaves_the_earlier_ram_budget(models, expected):
+    ours = with_budget(load_our_clip(models.clip()), ram="200 MB")
+    assert torch.equal(encode(ours), expected)
+    before = report(ours).ram_budget_bytes
+    with pytest.raises(BudgetTooSmallError):
+        encode(with_budget(ours, vram="1 MB", ram="100 MB"))
+    assert report(ours).ram_budget_bytes == before
+
+
 @pytest.mark.thorough
 def test_no_float32_copy_is_counted_for_an_output_layer_that_runs_in_bf16(models, monkeypatch):
     monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda *args, **kwargs: True)

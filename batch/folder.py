@@ -33,6 +33,7 @@ class OutputFolder:
         self._manifest = manifest
         self.done: set[str] = set()
         self.outdated: dict[str, str] = {}  # By key, a model or picture that has changed since that row ran.
+        self._made_from: dict[str, dict[str, str]] = {}  # Each recorded file's sources.
         self._fingerprint = functools.lru_cache(fingerprint)  # Rows share their models.
         manifest.seek(0)
         line = b"\n"
@@ -65,8 +66,10 @@ class OutputFolder:
         counts = itertools.count(1)
         for output in row.outputs:
             names = (_file_name(row, output, count) for count in counts)
-            free = (name for name in names if not (row.key in self.outdated and (self._path / name).exists()))
-            yield next(free), output.content
+            yield next(name for name in names if self._may_write(name, row)), output.content
+
+    def _may_write(self, name: str, row: Row) -> bool:
+        return self._made_from.get(name, row.sources) == row.sources or not (self._path / name).exists()
 
     def _recall(self, line: bytes) -> None:
         try:
@@ -76,7 +79,8 @@ class OutputFolder:
         match entry:
             case {"version": int(version), "key": str(key), "files": list(names)} if version == _VERSION:
                 if names:  # A row's last result is the one that counts.
-                    self._judge(key, names, entry.get("sources", {}))
+                    self._judge(key, names, sources := entry.get("sources", {}))
+                    self._made_from |= dict.fromkeys(map(str, names), sources)
             case _:
                 raise BatchError(
                     f"{self._path / MANIFEST} was written by another program or a newer Spillway. Choose another --out."

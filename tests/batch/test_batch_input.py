@@ -267,7 +267,9 @@ def test_a_row_is_done_while_its_sources_hold_the_same_bytes_and_its_earlier_fil
             return "key" in folder.done
 
     assert [rerun(ending) for ending in (b"a", b"a", b"b", b"b")] == [False, True, False, True]
-    assert [(out / entry["files"][0]).read_bytes() for entry in manifest(out)] == [b"a", b"b"]
+    (out / manifest(out)[-1]["files"][0]).unlink()
+    assert not rerun(b"b")
+    assert [(out / entry["files"][0]).read_bytes() for entry in manifest(out)] == [b"a", b"b", b"b"]
     model.unlink()
     with output_folder(out) as folder:
         assert folder.done == {"key"}

@@ -40,7 +40,7 @@ class SpillwayExtension(ComfyExtension):
         # A program that embeds ComfyUI may load the nodes with no server.
         if (server := getattr(PromptServer, "instance", None)) is not None:
             add_routes(server, preferences)
-            server.add_on_prompt_handler(SpillwayPromptHandler(server, preferences))
+            SpillwayPromptHandler(server, preferences).install()
         sweep_leftovers()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

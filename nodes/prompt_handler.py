@@ -3,7 +3,7 @@
 from typing import Any
 
 from .comfyui.all_models.wiring import with_all_models
-from .comfyui.job_queue import replace_outdated_nodes
+from .comfyui.job_queue import put_handler_last, replace_outdated_nodes
 from .preferences import Preferences
 
 
@@ -13,6 +13,14 @@ class SpillwayPromptHandler:
     def __init__(self, server: Any, preferences: Preferences) -> None:
         self._server = server
         self._preferences = preferences
+
+    def install(self) -> None:
+        self._server.add_on_prompt_handler(self)
+        self._server.app.on_startup.append(self._go_last)
+
+    async def _go_last(self, _app: object) -> None:
+        """A handler after ours that copied the job would keep the diverted links, and lose the nodes they lead to."""
+        put_handler_last(self._server, self)
 
     def __call__(self, request: dict[str, Any]) -> dict[str, Any]:
         """It runs on the server's loop, before ComfyUI has checked the job."""

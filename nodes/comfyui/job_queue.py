@@ -42,3 +42,8 @@ def has_jobs(server: Any) -> bool:
 def replace_outdated_nodes(server: Any, prompt: Mapping[str, Any]) -> None:
     """In place, as ComfyUI does to each job that is queued."""
     server.node_replace_manager.apply_replacements(prompt)
+
+
+def put_handler_last(server: Any, handler: object) -> None:
+    """It runs as the server starts, which an error here would prevent."""
+    getattr(server, "on_prompt_handlers", []).sort(key=lambda each: each is handler)

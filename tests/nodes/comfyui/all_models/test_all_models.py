@@ -14,6 +14,7 @@ import PIL.Image
 import pytest
 import torch
 from comfy_extras.nodes_logic import SwitchNode
+from comfy_extras.nodes_photomaker import PhotoMakerLoader
 from comfy_extras.nodes_train import TrainLoraNode
 from comfy_support import DEVICE, SERVED_FLUX, load_stock, sample, stock_has_one_arithmetic, with_budget
 
@@ -25,12 +26,12 @@ from spillway.nodes.definitions.load_with_offload import LoadWithOffload
 from spillway.nodes.definitions.set_vram_budget import SetVRAMBudget
 from spillway.offload_core.base.sizes import MIB
 from testbed.jobs import checkpoint_job, flux_job, lora_job, node, with_our_loaders, with_settings
-from testbed.server import JobError
+from testbed.server import JobError, Server
 
 
 @pytest.fixture
 def registered(monkeypatch):
-    for each in (LoadWithOffload, SetVRAMBudget, SwitchNode, TrainLoraNode):
+    for each in (LoadWithOffload, PhotoMakerLoader, SetVRAMBudget, SwitchNode, TrainLoraNode):
         monkeypatch.setitem(nodes.NODE_CLASS_MAPPINGS, each.GET_SCHEMA().node_id, each)
 
 
@@ -44,6 +45,8 @@ def taken(job):
 @pytest.mark.usefixtures("registered")
 def test_only_what_is_newly_loaded_and_used_is_taken():
     assert taken(checkpoint_job("sd.safetensors", "a weir")).keys() == {("checkpoint", slot) for slot in range(3)}
+    faces = {"load": node("PhotoMakerLoader"), "use": node("PhotoMakerEncode", photomaker=["load", 0])}
+    assert taken(faces) == {("load", 0): False}
     job = lora_job("flux.safetensors", "lora.safetensors", 0, 16, 1)
     job["switch"] = node("ComfySwitchNode", switch=True, on_true=["model", 0], on_false=["model", 0])
     job["lora"]["inputs"]["model"], job["unused"] = ["switch", 0], node("VAELoader", vae_name="vae.safetensors")
@@ -215,3 +218,28 @@ def test_a_faulty_job_gets_stocks_answer(served, change):
         answers.append(json.loads(str(refusal.value)))
     assert answers[0] == answers[1]
     assert answers[1]["node_errors"].keys() == {"12:3"}
+
+
+COPYING_PACK = """
+from server import PromptServer
+PromptServer.instance.add_on_prompt_handler(lambda request: request | {"prompt": dict(request["prompt"].items())})
+NODE_CLASS_MAPPINGS = {}
+"""
+
+
+@pytest.mark.thorough
+def test_a_pack_that_loads_later_may_copy_the_job(tmp_path):
+    (tmp_path / "later").mkdir()
+    (tmp_path / "later" / "copying.py").write_text(COPYING_PACK)
+    (paths := tmp_path / "paths.yaml").write_text(json.dumps({"later": {"custom_nodes": str(tmp_path / "later")}}))
+    job = {
+        "vae": node("VAELoader", vae_name="pixel_space"),
+        "picture": node("EmptyImage", width=16, height=16, batch_size=1, color=0),
+        "encode": node("VAEEncode", pixels=["picture", 0], vae=["vae", 0]),
+        "save": node("SaveLatent", samples=["encode", 0], filename_prefix="copied"),
+    }
+    with Server(tmp_path / "base", ["--extra-model-paths-config", str(paths)]) as server:
+        server.use_for_all_models(True)
+        server.finished(server.queue(job))
+        assert "copying.py" in server.log()
+        assert len(server.request("/spillway/status")["left_to_comfyui"]) == 1

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ...system.files import reachable
-from .variables import variable
+from .variables import variable, what_sets
 
 CACHE_VARIABLE = "SPILLWAY_CACHE_DIR"
 _LONGEST_NAME_INSIDE = 80
@@ -14,3 +14,7 @@ def cache_folder() -> Path:
     chosen = variable(CACHE_VARIABLE).strip('"')
     folder = Path(chosen).expanduser() if chosen else Path.home() / ".cache" / "spillway"
     return reachable(folder, adding=_LONGEST_NAME_INSIDE)
+
+
+def advice_when_full() -> str:
+    return f"Make room there, or set {what_sets(CACHE_VARIABLE, 'Cache folder')} to another folder."

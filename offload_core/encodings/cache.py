@@ -13,11 +13,11 @@ import filelock
 import torch
 
 from ...system.files import make_writable_folder, patiently
-from ..base.cache_folder import CACHE_VARIABLE
+from ..base.cache_folder import advice_when_full
 from ..base.errors import CheckpointError, SpillError
 from ..base.scope import Scope
 from ..base.sizes import GIB, MIB, format_size, parse_size
-from ..base.variables import variable
+from ..base.variables import variable, what_sets
 from ..files.cache_entries import (
     delete,
     discard,
@@ -83,8 +83,7 @@ def cached(key: str, contents: Contents, scope: Scope) -> dict[str, torch.Tensor
             return _open(path, contents, scope, is_new=True)
     except OSError as error:
         raise SpillError(
-            f"Could not write the encoded weights to {folder}: {error.strerror or error}. "
-            f"Make room there, or set {CACHE_VARIABLE} to another folder."
+            f"Could not write the encoded weights to {folder}: {error.strerror or error}. {advice_when_full()}"
         ) from error
 
 
@@ -199,7 +198,7 @@ def _limit_that_allows(nbytes: int) -> int:
     if nbytes > limit:
         raise ValueError(
             f"The encoded weights do not fit in the cache, whose limit is {format_size(limit)}. "
-            f"Set {LIMIT_VARIABLE} to {format_size(nbytes, round_up=True)} or more."
+            f"Set {what_sets(LIMIT_VARIABLE, 'Cache limit')} to {format_size(nbytes, round_up=True)} or more."
         )
     return limit
 

@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from ...system.files import unnamed_file
-from ..base.cache_folder import CACHE_VARIABLE, cache_folder
+from ..base.cache_folder import advice_when_full, cache_folder
 from ..base.errors import SpillError
 from ..base.scope import Scope
 from ..base.sizes import ALIGNMENT, MIB, align_up, format_size
@@ -64,7 +64,7 @@ def write_spill_chunks(
     except OSError as error:
         raise SpillError(
             f"Could not spill {format_size(total)} of weights to {folder}: {error.strerror or error}. "
-            f"Nothing was changed. Make room there, or set {CACHE_VARIABLE} to another folder."
+            f"Nothing was changed. {advice_when_full()}"
         ) from error
     return [file_map.tensor(offset, torch.uint8, [nbytes]) for offset, nbytes in zip(offsets, sizes, strict=True)]
 

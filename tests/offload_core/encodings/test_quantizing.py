@@ -18,6 +18,7 @@ from core_support import CancelledError, Stack, delay_compute_at_random, needs_g
 
 from spillway.kernels.marlin.work_split import MOST_FUSED_ROWS
 from spillway.offload_core import BudgetTooSmallError, CheckpointError, MarlinLinear, Scope, SpillError, offload
+from spillway.offload_core.base.variables import from_settings
 from spillway.offload_core.encodings.marlin import MarlinEncoding
 from spillway.offload_core.encodings.selection import trunk_linears
 from spillway.offload_core.files.checkpoint import open_checkpoint
@@ -238,6 +239,10 @@ def test_the_cap_drops_the_least_recently_used_and_only_our_own_files(folder, mo
     assert len(encoded) == 27
     monkeypatch.setenv("SPILLWAY_CACHE_LIMIT", "100 KB")
     with pytest.raises(ValueError, match="Set SPILLWAY_CACHE_LIMIT to"):
+        result_of(stack(seed=3))
+    monkeypatch.delenv("SPILLWAY_CACHE_LIMIT")
+    monkeypatch.setitem(from_settings, "SPILLWAY_CACHE_LIMIT", "100 KB")
+    with pytest.raises(ValueError, match="Set Cache limit in Spillway's settings to"):
         result_of(stack(seed=3))
     assert first.exists()
 

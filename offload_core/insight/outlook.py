@@ -19,6 +19,8 @@ _NOTICEABLE = 1.1
 _SMALLEST_SLOW_SHARE = 0.02
 # A forecast that may be off by more is not shown.
 _TOLERANCE = 1.15
+# By how much faster the link may be than it was timed, while readers took the RAM's bandwidth.
+_HINDERED_LINK = 1.25
 # What Python takes for an encoded or streamed layer on a slow host. A shorter step may be bound by that.
 _PYTHON_SECONDS_PER_LAYER = 0.001
 
@@ -81,17 +83,16 @@ class Outlook:
         return point_at(self.forecasts.own, self.budget_bytes + more_bytes, self.slow)
 
     def with_vram(self, budget_bytes: int) -> Expectation:
-        return self._expect(self.forecasts.own.at(budget_bytes), self.slow)
+        return self._expect(self.forecasts.own, budget_bytes, self.slow)
 
     def with_locked_ram(self, nbytes: int) -> Expectation:
-        return self._expect(
-            self.forecasts.own.at(self.budget_bytes), self.slow and self.slow._replace(faster_bytes=nbytes)
-        )
+        slow = self.slow and self.slow._replace(faster_bytes=nbytes)
+        return self._expect(self.forecasts.own, self.budget_bytes, slow)
 
     def by_encoding(self) -> dict[str, Expectation]:
         """For each encoding that fits the budget and has kernels on this device."""
         expected = {
-            name: self._expect(forecast.at(self.budget_bytes), self.slow)
+            name: self._expect(forecast, self.budget_bytes, self.slow)
             for name, forecast in self.forecasts.encoded.items()
             if forecast.least_bytes <= self.budget_bytes
         }
@@ -108,13 +109,14 @@ class Outlook:
     def curve(self) -> tuple[list[Point], Point]:
         return curve(self.forecasts.own, self.slow)
 
-    def _expect(self, point: Point, slow: SlowSource | None) -> Expectation:
+    def _expect(self, forecast: Forecast, budget_bytes: int, slow: SlowSource | None) -> Expectation:
         """A slow source's time may add to the link's, or hide behind it. The forecast holds if that matters little."""
+        point = forecast.at(budget_bytes)
         added = hidden = point.seconds
         if slow is not None and self.slow is not None:
             now, added = self.point(), slow.slowing(point).seconds
             share_left = (point.streamed_bytes - slow.faster_bytes) / (now.streamed_bytes - self.slow.faster_bytes)
-            hidden = max(hidden, share_left * now.seconds)
+            hidden = max(forecast.compute_seconds, point.seconds / _HINDERED_LINK, share_left * now.seconds)
         return Expectation(added, self.explains_the_run and _agree(added, hidden) and not self._python_matters(added))
 
     def _python_matters(self, seconds: float) -> bool:

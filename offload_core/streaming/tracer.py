@@ -20,6 +20,8 @@ _STEPS_TO_SETTLE = 3
 _PLAIN_STEPS_KEPT = 7
 # The link and the disk drift by less than this between samples. A step that is slower still was held up by the host.
 _MOST_DRIFT = 2
+# A sampled step that is so much longer than a later one had a pause in it, such as for collecting garbage.
+_PAUSED = 1.1
 
 
 class _Unread(NamedTuple):
@@ -32,6 +34,7 @@ class _Unread(NamedTuple):
 
 class _Sample(NamedTuple):
     flaws: tuple[bool, bool]
+    step_seconds: float
     profile_within: Callable[[float], Profile | None]
 
 
@@ -132,7 +135,7 @@ class Tracer:
                 # Readers and lockers stall the host at random, which the planner would answer with too deep a ring.
                 if self.profile is None and not staging:
                     self.profile = trace.profile(self._rank, timing.link_bytes_per_second)
-                self._keep_if_clearer(trace, staging, copying)
+                self._keep_if_clearer(trace, timing.step_seconds, staging, copying)
                 self._least_compute_seconds = min(self._least_compute_seconds, timing.step_seconds - waiting)
                 self._best_link_rate = max(self._best_link_rate, timing.link_bytes_per_second or 0.0)
             elif len(self._plain_seconds) < _PLAIN_STEPS_KEPT:
@@ -157,8 +160,8 @@ class Tracer:
     def _wants_a_clearer_step(self) -> bool:
         return self._warm and not self._sampled_for_watcher and (self._clearest is None or any(self._clearest.flaws))
 
-    def _keep_if_clearer(self, trace: StepTrace, staging: bool, copying: StepTrace) -> None:
-        """Keep this step for forecasts if it did less loading and staging than the last one kept.
+    def _keep_if_clearer(self, trace: StepTrace, seconds: float, staging: bool, copying: StepTrace) -> None:
+        """Keep this step for forecasts if it did less loading, staging or pausing than the last one kept.
 
         Its events are read only when asked for, so a run pays nothing.
         """
@@ -174,8 +177,9 @@ class Tracer:
             traced = profile()
             return None if traced is None else traced.within(step_seconds)
 
-        if self._clearest is None or flaws < self._clearest.flaws:
-            self._clearest = _Sample(flaws, profile_within)
+        kept = self._clearest
+        if kept is None or (flaws, _PAUSED * seconds) < (kept.flaws, kept.step_seconds):
+            self._clearest = _Sample(flaws, seconds, profile_within)
 
 
 def _is_subsequence(part: Sequence[Weight], whole: Sequence[Weight]) -> bool:

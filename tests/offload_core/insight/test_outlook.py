@@ -110,7 +110,7 @@ def test_each_limit_has_its_remedy(streamed, kernels):
     assert outlook(streamed, step_seconds=1.05, **staged).limit is Limit.LINK
     assert outlook(streamed, step_seconds=1.2, disk_bytes_per_step=1000).limit is Limit.LINK
     short_of_ram = outlook(streamed, step_seconds=4, waiting_seconds_per_step=3.9, **staged)
-    assert remedy(short_of_ram, lockable_bytes=GIB)[:3] == ("ram", "auto", (pytest.approx(1, 0.05), True))
+    assert remedy(short_of_ram, lockable_bytes=GIB)[:3] == ("ram", "auto", (pytest.approx(1, 0.05), False))
     assert remedy(short_of_ram, may_convert=False, lockable_bytes=0) is None
     assert link_advice(short_of_ram).startswith(". RAM is the limit")
 
@@ -133,6 +133,16 @@ def test_a_forecast_that_may_be_far_off_is_not_trusted(streamed, kernels):
     assert disk.with_vram(GIB).is_trusted
     assert not outlook(streamed, waiting_seconds_per_step=1, **run).with_vram(GIB).is_trusted
     assert not disk.with_locked_ram(disk.point().streamed_bytes // 2).is_trusted  # The two may overlap, or not.
+
+
+@pytest.mark.parametrize(("compute_seconds", "is_trusted"), [(0.5, False), (1.5, True)])
+def test_a_link_that_was_timed_beside_readers_gives_no_time_for_a_step_that_it_limits(
+    streamed, compute_seconds, is_trusted
+):
+    run = {"step_seconds": 4, "waiting_seconds_per_step": 4 - compute_seconds, "staged_bytes_per_step": GIB}
+    short_of_ram = outlook(streamed, compute_seconds, **run)
+    assert short_of_ram.with_vram(BUDGET).is_trusted
+    assert short_of_ram.with_locked_ram(GIB).is_trusted == is_trusted
 
 
 def test_a_runs_times_are_told_apart_and_taken_once(monkeypatch):
@@ -224,6 +234,21 @@ def test_a_slow_step_that_loaded_gives_way_to_a_clean_one():
         model(torch.ones(64))
     assert slow >= 0.5
     assert handle._insight.outlook().forecasts.own.compute_seconds == pytest.approx(handle.report().step_seconds)
+
+
+def test_a_step_with_a_pause_gives_way_to_the_next_runs():
+    model = Stack(256, 24).requires_grad_(False)
+    handle, pause = offload(model, "cpu", vram="8 MB"), 0.5
+
+    def compute_seconds_after_a_run():
+        with handle.run():
+            for _ in range(2):
+                model(torch.ones(256))
+        return handle._insight.outlook().forecasts.own.compute_seconds
+
+    with model.blocks[0].register_forward_hook(lambda *_: time.sleep(pause)):
+        paused = [compute_seconds_after_a_run() for _ in range(2)]
+    assert compute_seconds_after_a_run() < pause <= min(paused)
 
 
 @pytest.mark.parametrize(("vram", "watched"), [("8 MB", False), ("auto", True)])

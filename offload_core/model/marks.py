@@ -23,9 +23,6 @@ _OF_WEIGHTS = (Mark.LOOKED_UP, Mark.READ_IN_PLACE)
 
 
 def set_mark(module: torch.nn.Module, mark: Mark) -> None:
-    earlier = mark_of(module) or mark
-    if earlier is not mark and earlier in _OF_WEIGHTS and mark in _OF_WEIGHTS:
-        raise ValueError(f"This {type(module).__name__} has the marks {earlier.value} and {mark.value}. Keep one.")
     module.__dict__[_ATTRIBUTE] = mark
 
 

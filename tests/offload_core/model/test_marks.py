@@ -223,9 +223,3 @@ def test_a_wrapper_that_passes_itself_off_as_what_it_wraps_runs():
         expected = net(x := torch.randn(2, 768))
         offload(net, "cpu")
         assert torch.equal(net(x), expected)
-
-
-def test_a_table_takes_one_mark_however_often():
-    table = look_up_on_cpu(look_up_on_cpu(torch.nn.Embedding(8, 8)))
-    with pytest.raises(ValueError, match="look_up_on_cpu and read_in_place"):
-        read_in_place(table)

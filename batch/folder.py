@@ -33,7 +33,7 @@ class OutputFolder:
         self._manifest = manifest
         self.done: set[str] = set()
         self.outdated: dict[str, str] = {}  # By key, a model or picture that has changed since that row ran.
-        self._made_from: dict[str, dict[str, str]] = {}  # Each recorded file's sources.
+        self._made_from: dict[str, int] = {}  # By each recorded file's name, a hash of its sources.
         self._fingerprint = functools.lru_cache(fingerprint)  # Rows share their models.
         manifest.seek(0)
         line = b"\n"
@@ -69,7 +69,7 @@ class OutputFolder:
             yield next(name for name in names if self._may_write(name, row)), output.content
 
     def _may_write(self, name: str, row: Row) -> bool:
-        return self._made_from.get(name, row.sources) == row.sources or not (self._path / name).exists()
+        return self._made_from.get(name) in (None, _hash_of(row.sources)) or not (self._path / name).exists()
 
     def _recall(self, line: bytes) -> None:
         try:
@@ -80,7 +80,7 @@ class OutputFolder:
             case {"version": int(version), "key": str(key), "files": list(names)} if version == _VERSION:
                 if names:  # A row's last result is the one that counts.
                     self._judge(key, names, sources := entry.get("sources", {}))
-                    self._made_from |= dict.fromkeys(map(str, names), sources)
+                    self._made_from |= dict.fromkeys(map(str, names), _hash_of(sources))
             case _:
                 raise BatchError(
                     f"{self._path / MANIFEST} was written by another program or a newer Spillway. Choose another --out."
@@ -112,6 +112,11 @@ def output_folder(path: Path) -> Iterator[OutputFolder]:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 patiently(os.unlink, path / _UNFINISHED)
+
+
+def _hash_of(sources: dict[str, str]) -> int:
+    """A long manifest's paths would take far more RAM than its keys."""
+    return hash(frozenset(sources.items()))
 
 
 def _file_name(row: Row, output: Output, index: int) -> str:

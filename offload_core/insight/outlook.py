@@ -79,8 +79,8 @@ class Outlook:
         limit = Limit.LINK if expected.seconds > _NOTICEABLE * compute else Limit.COMPUTE
         return cls(forecasts, budget_bytes, limit, None, _agree(expected.seconds, measured))
 
-    def point(self, more_bytes: int = 0) -> Point:
-        return point_at(self.forecasts.own, self.budget_bytes + more_bytes, self.slow)
+    def point(self) -> Point:
+        return point_at(self.forecasts.own, self.budget_bytes, self.slow)
 
     def with_vram(self, budget_bytes: int) -> Expectation:
         return self._expect(self.forecasts.own, budget_bytes, self.slow)

@@ -18,7 +18,7 @@ from spillway.offload_core.encodings.eight_bit import EightBit
 from spillway.offload_core.insight.advice import Headroom, best_remedy, link_advice
 from spillway.offload_core.insight.insight import Place
 from spillway.offload_core.insight.outlook import Forecasts, Limit, Outlook
-from spillway.offload_core.planner.forecast import Forecast, SlowSource, WeightSize, curve
+from spillway.offload_core.planner.forecast import Forecast, SlowSource, WeightSize, curve, point_at
 from spillway.offload_core.planner.step_model import Profile, Use
 from spillway.offload_core.streaming.trace import RunStats, StepTrace, Timing
 from spillway.offload_core.streaming.tracer import Tracer
@@ -35,6 +35,10 @@ def kernels(monkeypatch):
 
 def remedy(outlook, may_convert=True, **headroom):
     return best_remedy(outlook, Headroom(**headroom), may_convert, may_convert)
+
+
+def point_with_more(outlook, nbytes):
+    return point_at(outlook.forecasts.own, outlook.budget_bytes + nbytes, outlook.slow)
 
 
 def after_a_run(weights="as stored", vram=BUDGET, device="cpu", steps=2, watched=False):
@@ -91,7 +95,7 @@ def test_the_estimates_follow_what_the_encodings_really_stream(streamed, kernels
 
 
 def test_another_budget_streams_what_was_forecast(streamed):
-    forecast = outlook(streamed).point(more_bytes=2 * MIB)
+    forecast = point_with_more(outlook(streamed), 2 * MIB)
     assert forecast.streamed_bytes == after_a_run(vram=BUDGET + 2 * MIB).report().streamed_bytes_per_step
     assert forecast.seconds < 0.9
 
@@ -158,8 +162,8 @@ def test_only_the_bytes_that_do_not_fit_in_ram_are_as_slow_as_the_disk(streamed)
     disk = outlook(streamed, step_seconds=10, staged_bytes_per_step=4 * MIB, disk_bytes_per_step=2 * MIB)
     assert (disk.limit, link_advice(disk), remedy(disk, lockable_bytes=GIB)) == (Limit.DISK, "", None)
     assert disk.point().seconds == pytest.approx(10)
-    assert disk.point(more_bytes=MIB).seconds == pytest.approx(5, 0.3)
-    assert disk.point(more_bytes=3 * MIB) == outlook(streamed).point(more_bytes=3 * MIB)
+    assert point_with_more(disk, MIB).seconds == pytest.approx(5, 0.3)
+    assert point_with_more(disk, 3 * MIB) == point_with_more(outlook(streamed), 3 * MIB)
 
 
 @given(

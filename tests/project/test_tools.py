@@ -34,8 +34,8 @@ def test_the_benchmark(tmp_path, monkeypatch):
     printed = run("benchmarks/sampling.py", "--small", "--folder", tmp_path, "--cases", "bf16", "fits", *contenders)
     steps, forecasts = printed.split("| Forecast from |")
     assert [line.endswith("| yes |") for line in steps.splitlines() if "| small |" in line] == [True, True]
-    changes = re.findall(r"bf16, Spillway \| small \| (.+?) \|.*% \| (?:yes|no) \|", forecasts)
-    assert changes == ["no change", "all in VRAM"]
+    changes = re.findall(r"(\w+), Spillway \| small \| (.+?) \|.*% \| (?:yes|no) \|", forecasts)
+    assert changes == [("bf16", "no change"), ("bf16", "all in VRAM"), ("fits", "no change")]
 
 
 def test_the_step_cache_skips_the_blocks_on_every_second_step(models):

@@ -25,6 +25,7 @@ from cases import (
     PACKING,
     ROUTES,
     STAGED,
+    STEPS,
     STEPS_TIMED,
     Case,
     Result,
@@ -92,7 +93,7 @@ def chosen(cases: Sequence[Case], options: argparse.Namespace) -> list[Case]:
     for case in (case for case in cases if case.name in (options.cases or [case.name])):
         latents = {size: shape for size, shape in case.latents.items() if _short_name(size) in options.sizes}
         if latents:
-            sized = dataclasses.replace(case, latents=latents)
+            sized = dataclasses.replace(case, latents=latents, steps=min(case.steps, options.steps))
             kept.append(sized.made_small() if options.small else sized)
     return kept
 
@@ -109,6 +110,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--cases", nargs="+", choices=names, help="default: all")
     parser.add_argument("--contenders", nargs="+", choices=installed, default=installed)
     parser.add_argument("--sizes", nargs="+", choices=sizes, default=sizes)
+    parser.add_argument("--steps", type=int, choices=range(3, STEPS + 1), default=STEPS, help="at most so many")
     parser.add_argument(
         "--stand-in",
         nargs="?",
@@ -149,7 +151,7 @@ def main() -> None:
     # Those two caches are gone before the others' is filled.
     turns = against.measure(options.against.resolve(), against_cases, folder, card, stand_ins) if against_cases else ()
     measured = itertools.chain(turns, measure(options.contenders, cases, folder, card, stand_ins))
-    heading = f"Seconds a step: the median of the last {STEPS_TIMED}."
+    heading = f"Seconds a step: the median of the last {min(STEPS_TIMED, options.steps - 1)}."
     report(
         measured, options.json, card.name if card else "CPU", lambda part: f"{heading}\n\n{tables.render(cases, part)}"
     )

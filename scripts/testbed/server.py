@@ -24,7 +24,7 @@ from .paths import comfyui_path, copy_pack
 Workflow = dict[str, dict[str, Any]]
 Answer = TypeVar("Answer")
 
-_ODD_NAME = "ComfyUI-Spillway 0.1"  # The pack's folder may have any name.
+_ODD_NAME = "ComfyUI-Spillway 0.1 é"  # The pack's folder may have any name.
 _LONGEST_JOB_SECONDS = 3600
 _LONGEST_WAIT_SECONDS = 540  # Under pytest's limit, so that a hang is reported with the server's log.
 _EMPTY_JOB: Workflow = {
@@ -72,10 +72,13 @@ class Server:
         return self.log_path.read_text(encoding="utf-8", errors="replace")
 
     def request(self, route: str, body: Any = None) -> Any:
+        return json.loads(self.read(route, body) or "null")
+
+    def read(self, route: str, body: Any = None) -> bytes:
         """GET the route, or POST the body to it."""
         data = None if body is None else json.dumps(body).encode()
         with _opener.open(self.url + route, data, timeout=60) as response:
-            return json.loads(response.read() or "null")
+            return bytes(response.read())
 
     def models(self) -> list[dict[str, Any]]:
         return list(self.request("/spillway/status")["models"])

@@ -11,6 +11,7 @@ from comfy_support import SERVED_FLUX
 from spillway.offload_core.base.sizes import format_size
 from testbed.jobs import node, with_node_after
 from testbed.listener import listening
+from testbed.paths import CHECKOUT
 from testbed.server import JobError
 from testbed.workflows import headless_example, inputs_of, with_stock_loader
 
@@ -125,6 +126,11 @@ def test_the_cache_is_listed_and_cleared_but_for_what_is_in_use(server, workflow
     assert listed("clear") == []
     assert {path.name for path in folder.iterdir()} - {"writer.lock"} == {"mine.safetensors"}
     (folder / "mine.safetensors").unlink()
+
+
+def test_the_panels_scripts_are_served_whatever_the_packs_folder_is_called(running_server):
+    (script,) = (each for each in running_server.request("/extensions") if each.endswith("/spillway.js"))
+    assert running_server.read(script) == (CHECKOUT / "web" / "spillway.js").read_bytes()
 
 
 def test_the_routes_are_post_only_and_name_what_is_wrong(running_server):

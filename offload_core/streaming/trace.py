@@ -67,10 +67,9 @@ class StepTrace:
         return Timing(_seconds(self.started, self.finished), waiting, self.link_rate())
 
     def unhindered_link_rate(self) -> float | None:
-        """The rate of the fastest tenth of the copies. A reader may have held up most staged ones."""
+        """The rate of the fastest copy. Readers take the RAM's bandwidth, which slows nearly all, staged or not."""
         times = ((nbytes, _seconds(transfer.started, transfer.finished)) for nbytes, transfer in self.transfers)
-        rates = sorted(nbytes / seconds for nbytes, seconds in times if seconds > 0)
-        return rates[len(rates) * 9 // 10] if rates else None
+        return max((nbytes / seconds for nbytes, seconds in times if seconds > 0), default=None)
 
     def profile(self, rank: Mapping[Weight, int], link_rate: float | None) -> Profile | None:
         """The step's compute times without its waits."""

@@ -19,6 +19,8 @@ _NOTICEABLE = 1.1
 _SMALLEST_SLOW_SHARE = 0.02
 # A forecast that may be off by more is not shown.
 _TOLERANCE = 1.15
+# What it may exceed its own lowest estimate by. The rest of the tolerance is for the machine's drift.
+_DOUBT = 1.07
 # By how much faster the link may be than it was timed, while readers took the RAM's bandwidth.
 _HINDERED_LINK = 1.25
 # What Python takes for an encoded or streamed layer on a slow host. A shorter step may be bound by that.
@@ -91,13 +93,11 @@ class Outlook:
 
     def by_encoding(self) -> dict[str, Expectation]:
         """For each encoding that fits the budget and has kernels on this device."""
-        expected = {
-            name: self._expect(forecast, self.budget_bytes, self.slow)
+        return {
+            name: self._expect(forecast, self.budget_bytes, self.slow, at_least=self.forecasts.python_seconds)
             for name, forecast in self.forecasts.encoded.items()
             if forecast.least_bytes <= self.budget_bytes
         }
-        python = self.forecasts.python_seconds
-        return {name: each._replace(seconds=max(each.seconds, python)) for name, each in expected.items()}
 
     def in_eight_bits(self) -> Expectation | None:
         """Never trusted: its gain is assumed, and differs from card to card."""
@@ -109,7 +109,9 @@ class Outlook:
     def curve(self) -> tuple[list[Point], Point]:
         return curve(self.forecasts.own, self.slow)
 
-    def _expect(self, forecast: Forecast, budget_bytes: int, slow: SlowSource | None) -> Expectation:
+    def _expect(
+        self, forecast: Forecast, budget_bytes: int, slow: SlowSource | None, at_least: float = 0
+    ) -> Expectation:
         """A slow source's time may add to the link's, or hide behind it. The forecast holds if that matters little."""
         point = forecast.at(budget_bytes)
         added = hidden = point.seconds
@@ -117,7 +119,9 @@ class Outlook:
             now, added = self.point(), slow.slowing(point).seconds
             share_left = (point.streamed_bytes - slow.faster_bytes) / (now.streamed_bytes - self.slow.faster_bytes)
             hidden = max(forecast.compute_seconds, point.seconds / _HINDERED_LINK, share_left * now.seconds)
-        return Expectation(added, self.explains_the_run and _agree(added, hidden) and not self._python_matters(added))
+        seconds = max(added, at_least)
+        is_sure = _agree(seconds, hidden, _DOUBT) and not self._python_matters(added)
+        return Expectation(seconds, self.explains_the_run and is_sure)
 
     def _python_matters(self, seconds: float) -> bool:
         python = self.forecasts.python_seconds
@@ -126,5 +130,5 @@ class Outlook:
         return python > _TOLERANCE * seconds
 
 
-def _agree(seconds: float, other_seconds: float) -> bool:
-    return max(seconds, other_seconds) <= _TOLERANCE * min(seconds, other_seconds)
+def _agree(seconds: float, other_seconds: float, tolerance: float = _TOLERANCE) -> bool:
+    return max(seconds, other_seconds) <= tolerance * min(seconds, other_seconds)

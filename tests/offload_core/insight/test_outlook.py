@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from spillway.offload_core import offload
 from spillway.offload_core.backends import backend_for, cpu
+from spillway.offload_core.backends.base import PastEvent, Transfer
 from spillway.offload_core.base.sizes import GIB, MIB, parse_size
 from spillway.offload_core.encodings.eight_bit import EightBit
 from spillway.offload_core.insight.advice import Headroom, best_remedy, link_advice
@@ -117,6 +118,26 @@ def test_each_limit_has_its_remedy(streamed, kernels):
     assert remedy(short_of_ram, lockable_bytes=GIB)[:3] == ("ram", "auto", (pytest.approx(1, 0.05), False))
     assert remedy(short_of_ram, may_convert=False, lockable_bytes=0) is None
     assert link_advice(short_of_ram).startswith(". RAM is the limit")
+
+
+def test_copies_that_readers_slowed_are_not_taken_for_a_slow_link():
+    def copy_of(seconds):
+        started, finished = PastEvent(), PastEvent()
+        started.time, finished.time = 0, seconds
+        return MIB, Transfer(started, finished)
+
+    trace = StepTrace(transfers=[copy_of(1), *(copy_of(1.25) for _ in range(99))])
+    assert trace.unhindered_link_rate() == pytest.approx(MIB)
+    assert StepTrace().unhindered_link_rate() is None
+
+
+@pytest.mark.parametrize(("over_the_forecast", "is_trusted"), [(1.05, True), (1.12, False)])
+def test_a_forecast_that_is_raised_to_pythons_time_is_trusted_only_if_little(
+    streamed, kernels, over_the_forecast, is_trusted
+):
+    link = outlook(streamed, step_seconds=1)
+    link.forecasts.python_seconds = over_the_forecast * link.by_encoding()["lossless"].seconds
+    assert link.by_encoding()["lossless"] == (link.forecasts.python_seconds, is_trusted)
 
 
 def test_decoding_is_counted_and_an_encoding_without_kernels_is_not_advised(streamed, monkeypatch):

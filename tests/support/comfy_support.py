@@ -229,10 +229,10 @@ def in_block(model, action):
     return model
 
 
-def server_with_its_own_cache(base, **options):
+def server_with_its_own_cache(base, *flags, **options):
     # ComfyUI collects garbage after each /free, and would search all that it has imported.
     (base / "custom_nodes").mkdir(exist_ok=True)
     (base / "custom_nodes" / "frozen_imports.py").write_text("import gc\ngc.freeze()\nNODE_CLASS_MAPPINGS = {}\n")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SPILLWAY_CACHE_DIR", str(base / "cache"))
-        return Server(base, os.environ.get("SPILLWAY_TEST_FLAGS", "").split(), **options)
+        return Server(base, [*flags, *os.environ.get("SPILLWAY_TEST_FLAGS", "").split()], **options)

@@ -169,6 +169,7 @@ def test_a_controlnet_that_is_loaded_up_front_gets_room_from_our_idle_models(mod
     assert held(idle) == [0]
 
 
+@pytest.mark.alone  # Memory that another process frees lets the running model grow back.
 def test_out_of_memory_is_paid_from_the_lowest_priority_up(models, expected):
     low, running, high = experts(models, "low", "normal", "high")
     for model in (low, running, high):

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 from page_support import PACK, ComfyPage, launch
-from page_workflows import EXAMPLES, MODEL, SECOND_MODEL
 from playwright.sync_api import sync_playwright
 
 from testbed.paths import CHECKOUT
@@ -14,7 +13,9 @@ from testbed.paths import CHECKOUT
 @pytest.fixture(scope="package")
 def server(tmp_path_factory, models):
     """The examples' files are empty, which is enough for ComfyUI to accept them."""
-    from comfy_support import server_with_its_own_cache  # With this folder named, pytest gets here before ComfyUI.
+    # With this folder named, pytest imports this file before ComfyUI, which must be the first to import torch.
+    from comfy_support import server_with_its_own_cache
+    from page_workflows import EXAMPLES, MODEL, SECOND_MODEL
 
     base = tmp_path_factory.mktemp("page")
     named = {
@@ -30,7 +31,8 @@ def server(tmp_path_factory, models):
     (base / "custom_nodes").mkdir()
     shutil.copy(CHECKOUT / "tests" / "support" / "slow_machine_nodes.py", base / "custom_nodes")
     shutil.copy(models.flux(), base / "models" / "diffusion_models" / SECOND_MODEL)
-    with server_with_its_own_cache(base, pack=PACK) as started:
+    # Only on the CPU can the slow machine's node hold up a copy.
+    with server_with_its_own_cache(base, "--cpu", pack=PACK) as started:
         yield started
 
 

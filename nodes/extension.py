@@ -31,7 +31,6 @@ class SpillwayExtension(ComfyExtension):
         if self._shortcoming:
             logger.warning("%s Until then its nodes do not run.", self._shortcoming)
             return
-        from .comfyui.web_folder import serve_under_a_plain_name
         from .panel.routes import add_routes
         from .preferences import Preferences, preferences_path
         from .prompt_handler import SpillwayPromptHandler
@@ -40,7 +39,6 @@ class SpillwayExtension(ComfyExtension):
         preferences = Preferences(preferences_path())
         # A program that embeds ComfyUI may load the nodes with no server.
         if (server := getattr(PromptServer, "instance", None)) is not None:
-            serve_under_a_plain_name()
             add_routes(server, preferences)
             SpillwayPromptHandler(server, preferences).install()
         sweep_leftovers()

@@ -53,7 +53,6 @@ OPTIONAL = (
     "comfy.cli_args.args.disable_comfy_compiler",
     "comfy.quant_ops.TensorWiseINT8Layout",
     "comfy.quant_ops.ck.int8_linear",
-    "nodes.EXTENSION_WEB_DIRS",
 )
 
 

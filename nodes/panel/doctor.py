@@ -7,13 +7,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from ...offload_core.facade import CACHE_VARIABLE
 from ..comfyui import flags
 from ..comfyui.running.overview import comfyui_device
+from .pack_files import PACK
 
-_PACK = Path(__file__).parents[2]
 # The pack is not installed as a package, and its folder may have any name.
 _MAIN = """import importlib.util, runpy, sys
 spec = importlib.util.spec_from_file_location("spillway", sys.argv.pop(1))
@@ -41,13 +40,13 @@ def doctors_report(cache_folder: str, has_jobs: Callable[[], bool]) -> str:
 
 
 def _run(cache_folder: str, has_jobs: Callable[[], bool]) -> str:
-    command = [sys.executable, *["-s"] * sys.flags.no_user_site, "-c", _MAIN, str(_PACK / "__init__.py"), "doctor"]
+    command = [sys.executable, *["-s"] * sys.flags.no_user_site, "-c", _MAIN, str(PACK / "__init__.py"), "doctor"]
     command += ["--device", str(comfyui_device()), *["--disable-pinned-memory"] * (not flags.may_lock())]
     variables = os.environ | {CACHE_VARIABLE: cache_folder, "PYTHONIOENCODING": "utf-8"}
     deadline = time.monotonic() + _LONGEST_SECONDS
     with subprocess.Popen(
         command,
-        cwd=_PACK / "web",  # Python looks for modules there first, and ComfyUI's own folder has `nodes` and `utils`.
+        cwd=PACK / "web",  # Python looks for modules there first, and ComfyUI's own folder has `nodes` and `utils`.
         env=variables,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -15,6 +15,7 @@ from ..comfyui.settings import Memory
 from ..preferences import Preferences
 from .doctor import DoctorError, doctors_report
 from .feed import Feed
+from .pack_files import serve_pack_files
 from .recorder import Recorder
 from .snapshot import left_to_comfyui, snapshot, status_of
 from .validation import one_error_for_a_mistake
@@ -145,6 +146,7 @@ def add_routes(server: Any, preferences: Preferences) -> None:
     server.routes.post("/spillway/cache/clear")(clear_cache)
     server.routes.post("/spillway/settings/list")(functools.partial(list_settings, preferences))
     server.routes.post("/spillway/settings/change")(functools.partial(change_setting, server, preferences))
+    serve_pack_files(server.routes)
     server.app.middlewares.append(one_error_for_a_mistake)
     after_each_run.append(recorder.note_run)
     after_each_failure.append(recorder.note_failure)

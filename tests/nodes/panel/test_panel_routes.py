@@ -2,6 +2,7 @@
 
 import time
 import urllib.error
+import urllib.parse
 
 import filelock
 import pytest
@@ -128,9 +129,17 @@ def test_the_cache_is_listed_and_cleared_but_for_what_is_in_use(server, workflow
     (folder / "mine.safetensors").unlink()
 
 
-def test_the_panels_scripts_are_served_whatever_the_packs_folder_is_called(running_server):
+def test_scripts_help_and_examples_are_served_whatever_the_packs_folder_is_called(running_server):
     (script,) = (each for each in running_server.request("/extensions") if each.endswith("/spillway.js"))
     assert running_server.read(script) == (CHECKOUT / "web" / "spillway.js").read_bytes()
+    pack, help_page = script.split("/")[2], "docs/SpillwaySetVRAMBudget.md"
+    assert running_server.read(f"/extensions/{pack}/{help_page}") == (CHECKOUT / "web" / help_page).read_bytes()
+    example = f"{running_server.request('/workflow_templates')[urllib.parse.unquote(pack)][0]}.json"
+    served = running_server.read(f"/api/workflow_templates/{pack}/{urllib.parse.quote(example)}")
+    assert served == (CHECKOUT / "example_workflows" / example).read_bytes()
+    for other in (f"{pack}/..%2Fpyproject.toml", "another%20pack/spillway.js"):
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            running_server.read(f"/extensions/{other}")
 
 
 def test_the_routes_are_post_only_and_name_what_is_wrong(running_server):

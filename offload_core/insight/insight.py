@@ -38,6 +38,7 @@ class Moment(NamedTuple):
     """What `Insight.outlook` needs to speak of an earlier run. It keeps no weight alive."""
 
     stats: RunStats
+    latest_seconds: tuple[float, ...]
     allowed_bytes: int
     epoch: object
 
@@ -46,7 +47,7 @@ class Insight:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._latest: Forecasts | None = None
-        self._timed_run = RunStats()
+        self._timed_run: tuple[RunStats, tuple[float, ...]] = RunStats(), ()
 
     @property
     def budget_is_auto(self) -> bool:
@@ -119,8 +120,9 @@ class Insight:
     def moment(self) -> Moment:
         tracer = self._engine.tracer
         if tracer.stats.step_seconds is not None:  # A run starts with none.
-            self._timed_run = tracer.stats
-        return Moment(dataclasses.replace(self._timed_run), self._engine.placement.plan.allowed_bytes, tracer.epoch)
+            self._timed_run = tracer.stats, tracer.latest_seconds
+        (stats, latest_seconds), plan = self._timed_run, self._engine.placement.plan
+        return Moment(dataclasses.replace(stats), latest_seconds, plan.allowed_bytes, tracer.epoch)
 
     def outlook(self, moment: Moment | None = None) -> Outlook | None:
         """None until a step of this workload, other than its first, has been timed. Experts are not forecast.
@@ -134,7 +136,7 @@ class Insight:
         if forecasts is None or forecasts.profile is not profile:
             residents, fixed_bytes = engine.residents, plan.needs.fixed_bytes
             forecasts = self._latest = Forecasts(profile, residents.by_rank, fixed_bytes, residents.vbar.page_bytes)
-        return Outlook.after(moment.stats, forecasts, moment.allowed_bytes)
+        return Outlook.after(moment.stats, forecasts, moment.allowed_bytes, moment.latest_seconds)
 
     def _layer(self, weight: Weight) -> Layer:
         if self._engine.residents.is_loaded(weight):

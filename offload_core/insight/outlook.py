@@ -1,5 +1,6 @@
 """What limits a model's step, and what another budget or encoding would give."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -19,7 +20,7 @@ _NOTICEABLE = 1.1
 _SMALLEST_SLOW_SHARE = 0.02
 # A forecast that may be off by more is not shown.
 _TOLERANCE = 1.15
-# What it may exceed its own lowest estimate by. The rest of the tolerance is for the machine's drift.
+# By how much it may differ from its own lowest estimate, or from the steps just run. The rest is for drift to come.
 _DOUBT = 1.07
 # By how much faster the link may be than it was timed, while readers took the RAM's bandwidth.
 _HINDERED_LINK = 1.25
@@ -66,20 +67,26 @@ class Outlook:
     budget_bytes: int
     limit: Limit
     slow: SlowSource | None
-    explains_the_run: bool  # Whether the traced step, played again, takes what the last one really took.
+    explains_the_run: bool  # Whether the traced step, played again, takes what the last ones really took.
 
     @classmethod
-    def after(cls, run: RunStats, forecasts: Forecasts, budget_bytes: int) -> "Outlook":
+    def after(
+        cls, run: RunStats, forecasts: Forecasts, budget_bytes: int, latest_seconds: Sequence[float] = ()
+    ) -> "Outlook":
         expected, measured = forecasts.own.at(budget_bytes), run.step_seconds or 0.0
+        # Other programs may share the RAM's bandwidth, and then one step says little of the next.
+        usual = statistics.fmean(latest_seconds or [measured])
         compute = forecasts.own.compute_seconds
         slow_bytes = min(expected.streamed_bytes, run.disk_bytes_per_step or run.staged_bytes_per_step)
         if slow_bytes > _SMALLEST_SLOW_SHARE * expected.streamed_bytes and measured > _NOTICEABLE * expected.seconds:
             slow = SlowSource(expected.streamed_bytes - slow_bytes, (measured - expected.seconds) / slow_bytes)
             limit = Limit.DISK if run.disk_bytes_per_step else Limit.STAGING
-            # That source has been fitted to the step's time, so only the compute is left to check.
-            return cls(forecasts, budget_bytes, limit, slow, _agree(compute, measured - run.waiting_seconds_per_step))
+            # That source has been fitted to the last step's time, so the others and the compute are left to check.
+            explains = _agree(measured, usual, _DOUBT) and _agree(compute, measured - run.waiting_seconds_per_step)
+            return cls(forecasts, budget_bytes, limit, slow, explains)
         limit = Limit.LINK if expected.seconds > _NOTICEABLE * compute else Limit.COMPUTE
-        return cls(forecasts, budget_bytes, limit, None, _agree(expected.seconds, measured))
+        explains = _agree(expected.seconds, usual, _DOUBT) and _agree(expected.seconds, measured)
+        return cls(forecasts, budget_bytes, limit, None, explains)
 
     def point(self) -> Point:
         return point_at(self.forecasts.own, self.budget_bytes, self.slow)

@@ -18,6 +18,7 @@ _LAYERS_TIMED_EVERY = 16
 _STEPS_TO_SETTLE = 3
 # Their median then stands, since each change of it costs new forecasts.
 _PLAIN_STEPS_KEPT = 7
+_LATEST_STEPS_KEPT = 7
 # The link and the disk drift by less than this between samples. A step that is slower still was held up by the host.
 _MOST_DRIFT = 2
 # A sampled step that is so much longer than a later one had a pause in it, such as for collecting garbage.
@@ -44,6 +45,7 @@ class Tracer:
         self.profile: Profile | None = None
         self.epoch = object()  # A new one whenever earlier steps' times no longer hold.
         self.stats = RunStats()
+        self.latest_seconds: tuple[float, ...] = ()  # Of the run's steps that ran every layer and loaded none.
         self.stopwatch = Stopwatch()
         self.is_watched: Callable[[], bool] = bool  # While it is, layers are timed until a step is clear to show.
         self._backend = backend
@@ -71,6 +73,7 @@ class Tracer:
 
     def begin_run(self, new_workload: bool) -> None:
         self.stats, self._sampled_for_watcher, self._waiting_share = RunStats(), False, 0.0
+        self.latest_seconds = ()
         self.stopwatch.begin_run()
         self._unread.clear()
         if new_workload:
@@ -131,6 +134,8 @@ class Tracer:
             self.stopwatch.add(timing.step_seconds, waiting, has_loaded=trace.loaded_bytes > 0)
             if is_outdated or not warm or trace.order != self.order:
                 continue
+            if not trace.loaded_bytes:
+                self.latest_seconds = (*self.latest_seconds, timing.step_seconds)[-_LATEST_STEPS_KEPT:]
             if trace.times_layers:
                 # Readers and lockers stall the host at random, which the planner would answer with too deep a ring.
                 if self.profile is None and not staging:
@@ -154,7 +159,7 @@ class Tracer:
 
     def _forget_profiles(self) -> None:
         self.epoch = object()
-        self.profile, self._clearest, self._plain_seconds = None, None, ()
+        self.profile, self._clearest, self._plain_seconds, self.latest_seconds = None, None, (), ()
         self._least_compute_seconds = math.inf
 
     def _wants_a_clearer_step(self) -> bool:

@@ -56,7 +56,7 @@ def after_a_run(weights="as stored", vram=BUDGET, device="cpu", steps=2, watched
     return handle
 
 
-def outlook(handle, compute_seconds=0.1, **run):
+def outlook(handle, compute_seconds=0.1, latest_seconds=(), **run):
     """With made-up times, in which the copies of a step take a second."""
     engine = handle._engine
     uses = [
@@ -65,7 +65,7 @@ def outlook(handle, compute_seconds=0.1, **run):
     profile = Profile(uses, handle.report().streamed_bytes_per_step)
     residents = engine.residents
     forecasts = Forecasts(profile, residents.by_rank, engine.placement.needs.fixed_bytes, residents.vbar.page_bytes)
-    return Outlook.after(RunStats(**run), forecasts, BUDGET)
+    return Outlook.after(RunStats(**run), forecasts, BUDGET, latest_seconds)
 
 
 @pytest.fixture
@@ -144,6 +144,33 @@ def test_decoding_is_counted_and_an_encoding_without_kernels_is_not_advised(stre
     assert outlook(streamed).by_encoding() == {}
     monkeypatch.setattr(DECODING, lambda *_: streamed.report().weight_bytes)
     assert outlook(streamed, compute_seconds=3).by_encoding()["lossless"].seconds == pytest.approx(3 + 1.7, 0.05)
+
+
+@pytest.mark.parametrize(("last", "limit"), [(1, Limit.LINK), (4, Limit.STAGING)])
+@pytest.mark.parametrize(
+    ("earlier", "is_trusted"),
+    [((1.03,) * 6, True), ((1, 1, 1.3, 1, 1, 1), True), ((1.3, 1.3, 1.3, 1, 1, 1), False), ((0.9,) * 6, False)],
+    ids=["steady", "one pause", "sped up", "slowed down"],
+)
+def test_no_forecast_is_trusted_after_steps_that_drifted(streamed, last, limit, earlier, is_trusted):
+    run = {"staged_bytes_per_step": streamed.report().streamed_bytes_per_step, "waiting_seconds_per_step": last - 0.1}
+    after = outlook(streamed, latest_seconds=[last * each for each in (*earlier, 1)], step_seconds=last, **run)
+    assert (after.limit, after.with_vram(BUDGET).is_trusted) == (limit, is_trusted)
+
+
+def test_a_moment_has_the_latest_steps_of_the_last_run_alone(device):
+    model, inputs = Stack(256, 24).requires_grad_(False), torch.ones(256, device=device)
+    handle = offload(model, device, vram=BUDGET)
+    with handle.run():
+        for _ in range(16):
+            model(inputs)
+    moment = handle._insight.moment()
+    assert (len(moment.latest_seconds), moment.latest_seconds[-1]) == (7, moment.stats.step_seconds)
+    with handle.run():
+        assert handle._insight.moment().latest_seconds == moment.latest_seconds
+        for _ in range(2):
+            model(inputs)
+    assert 1 <= len(handle._insight.moment().latest_seconds) <= 2
 
 
 def test_a_forecast_that_may_be_far_off_is_not_trusted(streamed, kernels):
@@ -327,11 +354,12 @@ def test_a_run_that_hardly_waits_makes_no_forecast_for_its_line(caplog):
 
 
 def test_an_earlier_runs_outlook_outlasts_a_new_budget_but_not_a_new_workload(streamed):
-    streamed._engine.tracer.stats.step_seconds = streamed._insight.outlook().point().seconds  # Whatever the load.
+    tracer, seconds = streamed._engine.tracer, streamed._insight.outlook().point().seconds
+    tracer.stats.step_seconds, tracer.latest_seconds = seconds, (seconds,)  # Whatever the load.
     moment = streamed._insight.moment()
     before = streamed._insight.outlook()
     streamed.rebudget(vram=2 * BUDGET)
-    streamed._engine.tracer.stats.step_seconds = 1000
+    tracer.stats.step_seconds = 1000
     assert streamed._insight.outlook(moment) == before != streamed._insight.outlook()
     clearest = streamed._engine.tracer._clearest
     streamed._engine.tracer.begin_run(new_workload=True)

@@ -9,6 +9,7 @@ from testbed.paths import CHECKOUT
 
 
 def comfyui_process(folder: Path, *flags: str, checkout: Path = CHECKOUT) -> ProcessPoolExecutor:
+    import_checkout()  # Or an error of Spillway's could not be unpickled here, and would pass for a crash.
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (folder, flags, checkout))
 
 

@@ -38,6 +38,15 @@ def test_the_benchmark(tmp_path, monkeypatch):
     assert changes == [("bf16", "no change"), ("bf16", "all in VRAM"), ("fits", "no change")]
 
 
+@pytest.mark.alone
+@pytest.mark.thorough
+def test_the_benchmark_names_the_error_that_stopped_a_contender(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPILLWAY_VRAM_LIMIT", "1 MB")
+    arguments = ["--small", "--folder", tmp_path, "--cases", "bf16", "--contenders", "Spillway"]
+    with pytest.raises(AssertionError, match="BudgetTooSmallError"):
+        run("benchmarks/sampling.py", *arguments)
+
+
 def test_the_step_cache_skips_the_blocks_on_every_second_step(models):
     stock, calls = load_stock(models.flux()), []
     stock.model.diffusion_model.single_blocks[0].register_forward_hook(lambda *_: calls.append(None))
